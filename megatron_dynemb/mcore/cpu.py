@@ -6,9 +6,12 @@ Megatron names CUDA directly, so the few parts of torch that it reaches are poin
 
 import contextlib
 import functools
+import importlib
 import logging
 import sys
 from collections.abc import Callable
+from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -26,15 +29,20 @@ def enable_cpu() -> None:
     global _enabled
     if _enabled:
         return
-    # Both look at the real torch while they load, so they load before anything is replaced.
-    import megatron.core  # noqa: F401
-    import torch._dynamo  # noqa: F401
+    # These look at the real torch while they load, so they load before anything is replaced.
+    importlib.import_module("torch._dynamo")
+    importlib.import_module("megatron.core")
 
     _place_tensors_on_cpu()
     _make_streams_synchronous()
     _use_cpu_generator()
     _run_fused_functions_eagerly()
-    _route_experts_without_transformer_engine()
+    _send_between_stages_over_gloo()
+    _run_experts_on_cpu()
+    if "megatron.training" in sys.modules:
+        _run_training_loop_on_cpu()
+    else:
+        sys.meta_path.insert(0, _TrainingImportWatcher())
     _enabled = True
 
 
@@ -165,15 +173,92 @@ def _unwrap_compiled(owner: object) -> None:
     for name, value in list(vars(owner).items()):
         static = isinstance(value, staticmethod)
         function = value.__func__ if static else value
-        if not isinstance(function, type(_unwrap_compiled)):
+        if not isinstance(function, FunctionType):
             continue
         original = vars(function).get("_torchdynamo_orig_callable")
         if original is not None:
             setattr(owner, name, staticmethod(original) if static else original)
 
 
-def _route_experts_without_transformer_engine() -> None:
-    """The router of megatron-core 0.16 reads a name that only Transformer Engine defines."""
-    from megatron.core.transformer.moe import moe_utils
+def _send_between_stages_over_gloo() -> None:
+    from megatron.core.pipeline_parallel import p2p_communication as p2p
 
+    stock = p2p._p2p_ops
+
+    def start(**kwargs: Any) -> dict[str, Any]:
+        # The schedule may free an output while gloo still reads it. An alias keeps the memory.
+        for name in ("tensor_send_prev", "tensor_send_next"):
+            if kwargs[name] is not None:
+                kwargs[name] = kwargs[name].detach()
+        return stock(**kwargs)
+
+    # With two interleaved stages, 0.16's batched sends swap activations with gradients. The
+    # unbatched ones pair up correctly, and gloo gains nothing from a batch.
+    _replace(p2p, _p2p_ops=start, _batched_p2p_ops=lambda **kwargs: list(start(**kwargs).values()))
+
+
+def _run_experts_on_cpu() -> None:
+    from megatron.core.transformer.moe import moe_utils, token_dispatcher
+
+    # Megatron converts CUDA tensors only, and all_to_all refuses tensors as split sizes.
+    def to_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+        return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+
+    _replace(token_dispatcher, maybe_move_tensor_to_cpu=to_host)
+    # The router of 0.16 reads a name that only Transformer Engine defines.
     vars(moe_utils).setdefault("te_general_gemm", None)
+
+
+class _Overlay:
+    """A module with some names changed, for one importer."""
+
+    def __init__(self, module: object, **changed: object) -> None:
+        self._module = module
+        vars(self).update(changed)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+class _TrainingImportWatcher:
+    """Waits for the program to import ``megatron.training``, which reconfigures all logging."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != "megatron.training":
+            return None
+        specs = (other.find_spec(name, path) for other in sys.meta_path if other is not self)
+        spec = next(filter(None, specs), None)
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_on_cpu(module: ModuleType) -> None:
+                execute(module)
+                _run_training_loop_on_cpu()
+
+            _replace(spec.loader, exec_module=execute_on_cpu)
+        return spec
+
+
+def _run_training_loop_on_cpu() -> None:
+    from megatron.training import arguments, initialize, training
+
+    # Start-up makes no process groups without a device. Only it is told that there is one.
+    one_device = _Overlay(torch.cuda, is_available=lambda: True, device_count=lambda: 1)
+    _replace(initialize, torch=_Overlay(torch, cuda=one_device))
+    # For older GPUs, tensor parallelism demands a CUDA setting in the environment.
+    _replace(arguments, get_device_arch_version=lambda: 10)
+    # Both only trigger the compilation of functions that now run eagerly.
+    _replace(
+        training,
+        set_jit_fusion_options=lambda *args, **kwargs: None,
+        warmup_training_kernels=lambda *args, **kwargs: None,
+    )
+    if dataset_helpers_are_prebuilt():
+        _replace(initialize, _compile_dependencies=lambda: None)
+
+
+def dataset_helpers_are_prebuilt() -> bool:
+    """Megatron's wheel ships its dataset helpers built, without the Makefile that start-up runs."""
+    from megatron.core import datasets
+
+    return not any((Path(directory) / "Makefile").exists() for directory in datasets.__path__)
