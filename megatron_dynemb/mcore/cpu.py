@@ -51,6 +51,17 @@ def _replace(owner: object, **attributes: object) -> None:
         setattr(owner, name, value)
 
 
+class _Overlay:
+    """A module with some names changed, for one importer."""
+
+    def __init__(self, module: object, **changed: object) -> None:
+        self._module = module
+        vars(self).update(changed)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     @functools.wraps(factory)
     def make(*args: Any, **kwargs: Any) -> torch.Tensor:
@@ -73,6 +84,10 @@ def _type_named_cuda(self: torch.Tensor, dtype: Any = None, *args: Any, **kwargs
 
 
 def _place_tensors_on_cpu() -> None:
+    from megatron.core.models.common.embeddings import rotary_pos_embedding
+
+    # Its cache key in 0.21 is `torch.device("cuda", current_device())`, which needs an index.
+    _replace(rotary_pos_embedding, torch=_Overlay(torch, device=lambda *args: torch.device("cpu")))
     # `with torch.device(...)` knows factories by identity and caches the set on first use.
     torch.utils._device._device_constructors()
     _replace(torch, **{name: _on_cpu(getattr(torch, name)) for name in _FACTORIES})
@@ -207,17 +222,6 @@ def _run_experts_on_cpu() -> None:
     _replace(token_dispatcher, maybe_move_tensor_to_cpu=to_host)
     # The router of 0.16 reads a name that only Transformer Engine defines.
     vars(moe_utils).setdefault("te_general_gemm", None)
-
-
-class _Overlay:
-    """A module with some names changed, for one importer."""
-
-    def __init__(self, module: object, **changed: object) -> None:
-        self._module = module
-        vars(self).update(changed)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
 
 
 class _TrainingImportWatcher:
