@@ -1,0 +1,66 @@
+// The layout of one rank's part of a table. These are views: torch tensors own the memory.
+#pragma once
+
+#include "common/hash.h"
+#include "common/init.h"
+
+namespace dynemb {
+
+constexpr int64_t kAbsent = -1;  // in place of a row number: the key is not stored
+
+// One cache line of the index. All-zero memory is an empty bucket, and emptiness is marked in
+// `rows`, so no key is reserved.
+struct alignas(64) Bucket {
+  static constexpr int kLanes = 5;
+  int64_t keys[kLanes];
+  uint32_t rows[kLanes];  // the row number plus one
+  uint32_t overflow;      // stored keys that found this bucket full; it replaces tombstones
+};
+static_assert(sizeof(Bucket) == 64);
+
+// Maps a key to its row number.
+struct Index {
+  Bucket* buckets = nullptr;
+  int64_t num_buckets = 0;
+
+  DYNEMB_INLINE int64_t home(int64_t key) const { return position_of(key, num_buckets); }
+  DYNEMB_INLINE int64_t next(int64_t b) const { return b + 1 == num_buckets ? 0 : b + 1; }
+
+  DYNEMB_INLINE int64_t find(int64_t key, int64_t b) const {
+    for (int64_t probes = 0; probes < num_buckets; ++probes, b = next(b)) {
+      const Bucket& bucket = buckets[b];
+      uint32_t found = 0;
+      for (int lane = 0; lane < Bucket::kLanes; ++lane) {
+        found |= bucket.rows[lane] & -static_cast<uint32_t>(bucket.keys[lane] == key);
+      }
+      if (found != 0 || bucket.overflow == 0) return int64_t{found} - 1;
+    }
+    return kAbsent;
+  }
+};
+
+// Fixed-size records in pages of 2^shift, so that growing never copies what is stored.
+struct Pages {
+  char* const* pages = nullptr;
+  int shift = 0;
+  int64_t row_bytes = 0;
+
+  template <class T>
+  DYNEMB_INLINE T* at(int64_t row) const {
+    const int64_t within = row & ((int64_t{1} << shift) - 1);
+    return reinterpret_cast<T*>(pages[row >> shift] + within * row_bytes);
+  }
+};
+
+// Rows 0 to size - 1 are all in use: erasing a row moves the last one into its place.
+struct Shard {
+  int64_t dim = 0;
+  int64_t size = 0;
+  Init init{};
+  Index index;
+  Pages keys, weights;
+  Pages state;  // the optimizer's floats; none while row_bytes is 0
+  float initial_state = 0;
+};
+
+}  // namespace dynemb

@@ -1,0 +1,70 @@
+// The layout of a step's working set, and of the lookups and messages that use it.
+#pragma once
+
+#include "common/shard.h"
+
+namespace dynemb {
+
+// Besides a row number or kAbsent, a slot's row is one of these.
+constexpr int64_t kElsewhere = -2;  // not read from this rank's shard
+constexpr int64_t kUnknown = -3;    // not searched for yet
+
+constexpr int32_t kPadding = -1;  // in place of a slot: the id is the padding key
+
+// An entry of an older epoch is free, so the map is emptied by counting up.
+struct SlotEntry {
+  int64_t key;
+  int32_t slot;
+  uint32_t epoch;
+};
+
+// One slot for each distinct key that a rank has met in this step.
+struct WorkingSet {
+  Shard* shard = nullptr;
+  SlotEntry* entries = nullptr;
+  int64_t num_entries = 0;  // a power of two, above the number of slots
+  uint32_t epoch = 1;
+
+  int64_t size = 0;
+  int64_t routed = 0;   // slots below this have been asked for
+  int64_t located = 0;  // slots below this have an address
+
+  int64_t* keys = nullptr;
+  int64_t* rows = nullptr;
+  const float** addresses = nullptr;  // into the shard, a received message or initial rows
+  int32_t* uses = nullptr;            // 0 while untouched, and then `sums` holds garbage
+  float* sums = nullptr;              // [slots, dim] gradient
+};
+
+enum class Pooling { kNone, kSum, kMean, kMax };
+
+// One module's part of a lookup.
+struct Feature {
+  WorkingSet* set;
+  Pooling pooling;
+  const int64_t* ids;
+  int64_t num_ids;
+  const int64_t* offsets;  // null for a plain tensor of ids
+  int64_t num_offsets;
+  int64_t num_bags;  // num_offsets, or one less if the last offset closes the last bag
+  bool has_padding;
+  int64_t padding;
+  const float* weights;  // one per id, or null
+
+  // Written by forward and kept for backward, which never reads the caller's ids or offsets.
+  int32_t* slots = nullptr;    // [num_ids]
+  int32_t* bounds = nullptr;   // [num_bags + 1]
+  int32_t* winners = nullptr;  // [num_bags, dim] the position of the id that gave each maximum
+  int32_t last_slot = kPadding;
+};
+
+// A gradient message is a run of records: this header, then the row, padded to 8 bytes.
+struct GradientHeader {
+  int64_t key;
+};
+
+DYNEMB_INLINE int64_t gradient_record_bytes(int64_t dim, bool bfloat16) {
+  return sizeof(GradientHeader) + (dim * (bfloat16 ? 2 : 4) + 7) / 8 * 8;
+}
+
+}  // namespace dynemb

@@ -1,0 +1,259 @@
+// Kernels that fill and read the messages between ranks.
+#include "cpu/kernels.h"
+#include "cpu/launch.h"
+#include "cpu/rows.h"
+
+namespace dynemb::cpu {
+namespace {
+
+// A counting sort of slots by owner. first(set) is where a set's candidates begin.
+template <class First, class Wanted, class Place>
+void sort_by_owner(const Sets& sets, const std::vector<int>& skip, int world, int64_t* counts,
+                   const First& first, const Wanted& wanted, const Place& place) {
+  const int64_t tables = sets.size();
+  const auto visit = [&](const auto& action) {
+    for (int64_t t = 0; t < tables; ++t) {
+      const WorkingSet& set = *sets[t];
+      for (int64_t slot = first(set); slot < set.size; ++slot) {
+        if (!wanted(set, slot)) continue;
+        const int owner = owner_of(set.keys[slot], world);
+        if (owner != skip[t]) action(set, slot, owner * tables + t);
+      }
+    }
+  };
+  std::fill_n(counts, world * tables, 0);
+  visit([&](const WorkingSet&, int64_t, int64_t segment) { ++counts[segment]; });
+  std::vector<int64_t> next(world * tables, 0);
+  for (size_t i = 1; i < next.size(); ++i) next[i] = next[i - 1] + counts[i - 1];
+  visit([&](const WorkingSet& set, int64_t slot, int64_t segment) {
+    place(next[segment]++, set, slot);
+  });
+}
+
+// Where each segment starts, if an item of set t takes size(t).
+template <class Size>
+std::vector<int64_t> segment_starts(int64_t tables, int world, const int64_t* counts,
+                                    const Size& size) {
+  std::vector<int64_t> starts(world * tables + 1, 0);
+  for (int64_t i = 0; i < world * tables; ++i) {
+    starts[i + 1] = starts[i] + counts[i] * size(i % tables);
+  }
+  return starts;
+}
+
+Ranges segment_ranges(int64_t segments, const int64_t* counts) {
+  Ranges ranges;
+  for (int64_t i = 0; i < segments; ++i) ranges.add(i, 0, counts[i]);
+  return ranges;
+}
+
+Ranges unlocated_ranges(const Sets& sets) {
+  Ranges ranges;
+  for (size_t t = 0; t < sets.size(); ++t) ranges.add(t, sets[t]->located, sets[t]->size);
+  return ranges;
+}
+
+template <class Element>
+void add_records(const WorkingSet& set, const int32_t* slots, const char* records,
+                 int64_t record_bytes, Range r) {
+  const int64_t dim = set.shard->dim;
+  for (int64_t i = r.begin; i < r.end; ++i) {
+    prefetch(set.sums + slots[std::min(i + kAhead, r.end - 1)] * dim, dim * 4);
+    const char* record = records + i * record_bytes;
+    const auto* row = reinterpret_cast<const Element*>(record + sizeof(GradientHeader));
+    add_gradient(set, slots[i], dim, [&](int64_t c) { return to_float(row[c]); });
+  }
+}
+
+}  // namespace
+
+void remap(WorkingSet& set) {
+  for (int32_t slot = 0; slot < set.size; ++slot) {
+    const int64_t key = set.keys[slot];
+    probe(set, key, hash(key)) = {key, slot, set.epoch};
+  }
+}
+
+int64_t borrow(WorkingSet& set, const WorkingSet& parent) {
+  int64_t last = -1;
+  if (parent.located == 0) return last;
+  for (int64_t slot = set.routed; slot < set.size; ++slot) {
+    const SlotEntry& entry = probe(parent, set.keys[slot], hash(set.keys[slot]));
+    if (entry.epoch != parent.epoch || entry.slot >= parent.located) continue;
+    set.rows[slot] = kElsewhere;
+    set.addresses[slot] = parent.addresses[entry.slot];
+    last = std::max<int64_t>(last, entry.slot);
+  }
+  return last;
+}
+
+void route_keys(const Sets& sets, int rank, int world, int64_t* counts, int32_t* order,
+                int64_t* keys) {
+  sort_by_owner(
+      sets, std::vector<int>(sets.size(), rank), world, counts,
+      [](const WorkingSet& set) { return set.routed; },
+      [](const WorkingSet& set, int64_t slot) { return set.rows[slot] == kUnknown; },
+      [&](int64_t at, const WorkingSet& set, int64_t slot) {
+        order[at] = static_cast<int32_t>(slot);
+        keys[at] = set.keys[slot];
+      });
+}
+
+void route_gradients(const Sets& sets, const std::vector<int>& keep, int world, int64_t* counts,
+                     int32_t* order) {
+  sort_by_owner(
+      sets, keep, world, counts, [](const WorkingSet&) { return 0; },
+      [](const WorkingSet& set, int64_t slot) { return set.uses[slot] != 0; },
+      [&](int64_t at, const WorkingSet&, int64_t slot) { order[at] = static_cast<int32_t>(slot); });
+}
+
+std::vector<int64_t> locate(const Sets& sets, int rank, int world, int threads) {
+  return unlocated_ranges(sets).sum<int64_t>(sets.size(), threads, [&](Range r) {
+    const WorkingSet set = *sets[r.job];
+    const Shard& shard = *set.shard;
+    int64_t owned[kGrain], count = 0, absent = 0;
+    for (int64_t slot = r.begin; slot < r.end; ++slot) {
+      owned[count] = slot;
+      count +=
+          set.rows[slot] != kElsewhere && (world == 1 || owner_of(set.keys[slot], world) == rank);
+      set.rows[slot] = kElsewhere;
+    }
+    find_each(
+        shard.index, 0, count, [&](int64_t i) { return set.keys[owned[i]]; },
+        [&](int64_t i, int64_t row) {
+          set.rows[owned[i]] = row;
+          if (row != kAbsent) set.addresses[owned[i]] = shard.weights.at<float>(row);
+          absent += row == kAbsent;
+        });
+    return absent;
+  });
+}
+
+void initialise(const Sets& sets, float* buffer, int threads) {
+  for (const WorkingSet* set : sets) {
+    for (int64_t slot = set->located; slot < set->size; ++slot) {
+      if (set->rows[slot] != kAbsent) continue;
+      set->addresses[slot] = buffer;
+      buffer += set->shard->dim;
+    }
+  }
+  unlocated_ranges(sets).run(threads, [&](Range r) {
+    const WorkingSet& set = *sets[r.job];
+    run_vectorised([&] {
+      for (int64_t slot = r.begin; slot < r.end; ++slot) {
+        if (set.rows[slot] != kAbsent) continue;
+        initialise_row(*set.shard, set.keys[slot], const_cast<float*>(set.addresses[slot]));
+      }
+    });
+  });
+}
+
+void serve(const std::vector<Shard*>& shards, int world, const int64_t* counts, const int64_t* keys,
+           float* rows, int threads) {
+  const int64_t tables = shards.size();
+  const auto key_starts = segment_starts(tables, world, counts, [](int64_t) { return 1; });
+  const auto row_starts =
+      segment_starts(tables, world, counts, [&](int64_t t) { return shards[t]->dim; });
+  segment_ranges(world * tables, counts).run(threads, [&](Range r) {
+    const Shard& shard = *shards[r.job % tables];
+    const int64_t* asked = keys + key_starts[r.job] + r.begin;
+    const int64_t n = r.end - r.begin;
+    const float* stored[kGrain];
+    find_each(
+        shard.index, 0, n, [&](int64_t i) { return asked[i]; },
+        [&](int64_t i, int64_t row) {
+          stored[i] = row == kAbsent ? nullptr : shard.weights.at<float>(row);
+        });
+    run_at_width(shard.dim, [&](int64_t dim) {
+      float* out = rows + row_starts[r.job] + r.begin * dim;
+      for (int64_t i = 0; i < n; ++i, out += dim) {
+        if (const float* ahead = stored[std::min(i + kAhead, n - 1)]) prefetch(ahead, dim * 4);
+        if (stored[i] != nullptr) {
+          copy_row(out, stored[i], dim);
+        } else {
+          initialise_row(shard, asked[i], out);
+        }
+      }
+    });
+  });
+}
+
+void point(const Sets& sets, int world, const int64_t* counts, const int32_t* order,
+           const float* rows) {
+  for (size_t segment = 0; segment < world * sets.size(); ++segment) {
+    const WorkingSet& set = *sets[segment % sets.size()];
+    for (int64_t i = 0; i < counts[segment]; ++i, rows += set.shard->dim) {
+      set.addresses[*order++] = rows;
+    }
+  }
+}
+
+void pack(const Sets& sets, const std::vector<bool>& bfloat16, int world, const int64_t* starts,
+          const int64_t* counts, const int32_t* order, char* message, int threads) {
+  const int64_t tables = sets.size();
+  const auto bytes = [&](int64_t t) {
+    return gradient_record_bytes(sets[t]->shard->dim, bfloat16[t]);
+  };
+  const auto offsets = segment_starts(tables, world, counts, bytes);
+  segment_ranges(world * tables, counts).run(threads, [&](Range r) {
+    const int64_t t = r.job % tables, record_bytes = bytes(t);
+    const WorkingSet set = *sets[t];
+    const int32_t* slots = order + starts[r.job];
+    const bool narrow = bfloat16[t];
+    run_at_width(set.shard->dim, [&](int64_t dim) {
+      for (int64_t i = r.begin; i < r.end; ++i) {
+        prefetch(set.sums + slots[std::min(i + kAhead, r.end - 1)] * dim, dim * 4);
+        char* record = message + offsets[r.job] + i * record_bytes;
+        *reinterpret_cast<GradientHeader*>(record) = {set.keys[slots[i]]};
+        char* row = record + sizeof(GradientHeader);
+        const float* sum = set.sums + slots[i] * dim;
+        if (narrow) {
+          BFloat16* out = reinterpret_cast<BFloat16*>(row);
+          for (int64_t c = 0; c < dim; ++c) out[c].bits = to_bfloat16(sum[c]).bits;
+        } else {
+          copy_row(reinterpret_cast<float*>(row), sum, dim);
+        }
+        set.uses[slots[i]] = 0;
+      }
+    });
+  });
+}
+
+void merge(const Sets& sets, const std::vector<bool>& bfloat16, int world, const int64_t* counts,
+           const char* message, int threads) {
+  const int64_t tables = sets.size();
+  const auto bytes = [&](int64_t t) {
+    return gradient_record_bytes(sets[t]->shard->dim, bfloat16[t]);
+  };
+  const auto offsets = segment_starts(tables, world, counts, bytes);
+  const auto starts = segment_starts(tables, world, counts, [](int64_t) { return 1; });
+  std::vector<int32_t> slots(starts.back());
+  for_each_task(tables, threads_for(slots.size(), threads), [&](int64_t t) {
+    const int64_t record_bytes = bytes(t);
+    for (int64_t segment = t; segment < world * tables; segment += tables) {
+      const char* records = message + offsets[segment];
+      assign_each(
+          *sets[t], counts[segment],
+          [&](int64_t i) {
+            return reinterpret_cast<const GradientHeader*>(records + i * record_bytes)->key;
+          },
+          [&](int64_t i, int32_t slot) { slots[starts[segment] + i] = slot; });
+    }
+  });
+  // One rank sends a key once, so its records can be added in parallel.
+  for (int64_t first = 0; first < world * tables; first += tables) {
+    segment_ranges(tables, counts + first).run(threads, [&](Range r) {
+      const int32_t* targets = slots.data() + starts[first + r.job];
+      const char* records = message + offsets[first + r.job];
+      run_vectorised([&] {
+        if (bfloat16[r.job]) {
+          add_records<BFloat16>(*sets[r.job], targets, records, bytes(r.job), r);
+        } else {
+          add_records<float>(*sets[r.job], targets, records, bytes(r.job), r);
+        }
+      });
+    });
+  }
+}
+
+}  // namespace dynemb::cpu

@@ -1,0 +1,84 @@
+// The CPU kernels. None allocates table memory or checks for room: the caller reserves first.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "common/optimizers.h"
+#include "common/working_set.h"
+
+namespace dynemb::cpu {
+
+using Sets = std::vector<WorkingSet*>;
+struct Features : std::vector<Feature> {};  // a type of its own, so that Python can hold one
+
+// ---- shard.cpp: one shard, by key ----
+
+void advise_huge_pages(void* memory, int64_t bytes);
+void owners(const int64_t* keys, int64_t n, int world, int64_t* out, int threads);
+void find(const Shard& shard, const int64_t* keys, int64_t n, int64_t* rows, int threads);
+// Fills an empty index from the stored keys.
+void reindex(Shard& shard);
+// Of several rows for one key, the first wins.
+void write(Shard& shard, const int64_t* keys, int64_t n, const float* rows);
+void erase(Shard& shard, const int64_t* keys, int64_t n);
+
+// ---- lookup.cpp: ids to slots, slots to outputs, and back ----
+
+// The first feature with a bad offset and that offset's position, or (-1, -1).
+std::pair<int64_t, int64_t> check_offsets(const Features& features);
+int64_t scratch_size(const Features& features);
+void assign(Features& features, int32_t* scratch, int threads);
+void pool(const Features& features, const std::vector<float*>& outputs, int threads);
+// Adds grads[i] to targets[i], unless it is null. A target other than the feature's own set gets
+// slots for the keys first.
+void accumulate(const Features& features, const std::vector<const float*>& grads,
+                const Sets& targets, int threads);
+// Leaves the entries of padding, and of ids in no bag, as they are.
+void weight_gradients(const Features& features, int64_t job, const float* grad, float* out,
+                      int threads);
+
+// ---- exchange.cpp: messages between ranks ----
+//
+// A message holds one segment for each rank and set, in that order. `counts` is [world, sets],
+// and `order` lists the slots of all segments.
+
+// Fills an empty map from the slots' keys.
+void remap(WorkingSet& set);
+// Points new slots at the rows that `parent` has already. Returns the last parent slot used.
+int64_t borrow(WorkingSet& set, const WorkingSet& parent);
+// Lists the slots not yet routed whose rows other ranks own, and their keys.
+void route_keys(const Sets& sets, int rank, int world, int64_t* counts, int32_t* order,
+                int64_t* keys);
+// Lists the touched slots by owner, leaving out those of set t that rank keep[t] owns.
+void route_gradients(const Sets& sets, const std::vector<int>& keep, int world, int64_t* counts,
+                     int32_t* order);
+// Searches the shard for the slots not yet located that this rank owns. Returns how many of each
+// set are absent. `initialise` gives those their first rows, in a buffer with room for all.
+std::vector<int64_t> locate(const Sets& sets, int rank, int world, int threads);
+void initialise(const Sets& sets, float* buffer, int threads);
+// Writes the stored or initial row of each key.
+void serve(const std::vector<Shard*>& shards, int world, const int64_t* counts, const int64_t* keys,
+           float* rows, int threads);
+// Points the listed slots at a message of rows.
+void point(const Sets& sets, int world, const int64_t* counts, const int32_t* order,
+           const float* rows);
+// Moves gradients into a message, leaving their slots untouched. Segment i takes counts[i] slots
+// from order[starts[i]].
+void pack(const Sets& sets, const std::vector<bool>& bfloat16, int world, const int64_t* starts,
+          const int64_t* counts, const int32_t* order, char* message, int threads);
+// Adds a message's gradients by key, in rank order.
+void merge(const Sets& sets, const std::vector<bool>& bfloat16, int world, const int64_t* counts,
+           const char* message, int threads);
+
+// ---- update.cpp: the optimizer step ----
+
+// For each set, over the gradient of its touched slots.
+std::vector<double> sum_squares(const Sets& sets, int threads);
+std::vector<int64_t> count_zeros(const Sets& sets, int threads);
+// For each set, how many touched keys the shard lacks.
+std::vector<int64_t> count_new(const Sets& sets, int threads);
+// Inserts those keys and updates every touched row. `count_new` must have run.
+void update(const Sets& sets, const std::vector<Update>& updates, int threads);
+
+}  // namespace dynemb::cpu

@@ -1,0 +1,97 @@
+// Kernels that reach one shard by key, outside a training step.
+#include <sys/mman.h>
+
+#include "cpu/kernels.h"
+#include "cpu/launch.h"
+#include "cpu/rows.h"
+
+namespace dynemb::cpu {
+namespace {
+
+// Takes a stored key out of the index.
+void unlink(const Index& index, int64_t key) {
+  for (int64_t b = index.home(key);; b = index.next(b)) {
+    Bucket& bucket = index.buckets[b];
+    for (int lane = 0; lane < Bucket::kLanes; ++lane) {
+      if (bucket.rows[lane] == 0 || bucket.keys[lane] != key) continue;
+      bucket.rows[lane] = 0;
+      return;
+    }
+    --bucket.overflow;
+  }
+}
+
+void move_record(const Pages& pages, int64_t to, int64_t from) {
+  if (pages.row_bytes != 0) memcpy(pages.at<char>(to), pages.at<char>(from), pages.row_bytes);
+}
+
+}  // namespace
+
+void advise_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHuge = 2 << 20;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(memory);
+  const uintptr_t begin = (address + kHuge - 1) / kHuge * kHuge;
+  const uintptr_t end = (address + bytes) / kHuge * kHuge;
+  // Only advice: a kernel that refuses it costs speed and nothing else.
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+void owners(const int64_t* keys, int64_t n, int world, int64_t* out, int threads) {
+  Ranges ranges;
+  ranges.add(0, 0, n);
+  ranges.run(threads, [&](Range r) {
+    for (int64_t i = r.begin; i < r.end; ++i) out[i] = owner_of(keys[i], world);
+  });
+}
+
+void find(const Shard& shard, const int64_t* keys, int64_t n, int64_t* rows, int threads) {
+  Ranges ranges;
+  ranges.add(0, 0, n);
+  ranges.run(threads, [&](Range r) {
+    find_each(
+        shard.index, r.begin, r.end, [&](int64_t i) { return keys[i]; },
+        [&](int64_t i, int64_t row) { rows[i] = row; });
+  });
+}
+
+void reindex(Shard& shard) {
+  const Index& index = shard.index;
+  const auto key_at = [&](int64_t row) { return *shard.keys.at<int64_t>(row); };
+  for (int64_t row = 0; row < shard.size; ++row) {
+    const int64_t ahead = std::min(row + 2 * kAhead, shard.size - 1);
+    __builtin_prefetch(index.buckets + index.home(key_at(ahead)));
+    link(index, key_at(row), row);
+  }
+}
+
+void write(Shard& shard, const int64_t* keys, int64_t n, const float* rows) {
+  // Backwards, so that the first row of a key is written last.
+  const auto key_at = [&](int64_t i) { return keys[n - 1 - i]; };
+  find_each(shard.index, 0, n, key_at, [&](int64_t i, int64_t row) {
+    if (row == kAbsent) {
+      row = append(shard, key_at(i));
+      initialise_state(shard, row);
+    }
+    copy_row(shard.weights.at<float>(row), rows + (n - 1 - i) * shard.dim, shard.dim);
+  });
+}
+
+void erase(Shard& shard, const int64_t* keys, int64_t n) {
+  const auto key_at = [&](int64_t i) { return keys[i]; };
+  find_each(shard.index, 0, n, key_at, [&](int64_t i, int64_t row) {
+    if (row == kAbsent) return;
+    unlink(shard.index, keys[i]);
+    const int64_t last = --shard.size;
+    if (row == last) return;
+    const int64_t moved = *shard.keys.at<int64_t>(last);
+    unlink(shard.index, moved);
+    link(shard.index, moved, row);
+    for (const Pages& pages : {shard.keys, shard.weights, shard.state}) {
+      move_record(pages, row, last);
+    }
+  });
+}
+
+}  // namespace dynemb::cpu

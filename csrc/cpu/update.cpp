@@ -1,0 +1,149 @@
+// The optimizer step, on the rank that owns the rows.
+#include "cpu/kernels.h"
+#include "cpu/launch.h"
+#include "cpu/rows.h"
+
+namespace dynemb::cpu {
+namespace {
+
+Ranges slot_ranges(const Sets& sets) {
+  Ranges ranges;
+  for (size_t t = 0; t < sets.size(); ++t) ranges.add(t, 0, sets[t]->size);
+  return ranges;
+}
+
+// The slots of a range that pass a test, listed so that later loops can look ahead.
+struct Selection {
+  int32_t slots[kGrain];
+  int64_t count = 0;
+
+  template <class Test>
+  Selection(Range r, const Test& test) {
+    for (int64_t slot = r.begin; slot < r.end; ++slot) {
+      slots[count] = static_cast<int32_t>(slot);
+      count += test(slot);
+    }
+  }
+
+  int32_t ahead(int64_t i, int64_t by = kAhead) const { return slots[std::min(i + by, count - 1)]; }
+};
+
+template <class T, class OfRow>
+std::vector<T> sum_over_gradients(const Sets& sets, int threads, const OfRow& of_row) {
+  return slot_ranges(sets).sum<T>(sets.size(), threads, [&](Range r) {
+    const WorkingSet& set = *sets[r.job];
+    const Selection touched(r, [&](int64_t slot) { return set.uses[slot] != 0; });
+    T total = 0;
+    run_vectorised([&] {
+      const int64_t dim = set.shard->dim;
+      for (int64_t i = 0; i < touched.count; ++i) {
+        total += of_row(set.sums + touched.slots[i] * dim, dim);
+      }
+    });
+    return total;
+  });
+}
+
+inline bool touched_with(const WorkingSet& set, int64_t slot, int64_t row) {
+  return (set.uses[slot] != 0) & (set.rows[slot] == row);
+}
+
+void insert_new(const WorkingSet& set) {
+  Shard& shard = *set.shard;
+  for (int64_t begin = 0; begin < set.size; begin += kGrain) {
+    const Selection absent({0, begin, std::min(begin + kGrain, set.size)},
+                           [&](int64_t slot) { return touched_with(set, slot, kAbsent); });
+    for (int64_t i = 0; i < absent.count; ++i) {
+      const int64_t later = set.keys[absent.ahead(i, 2 * kAhead)];
+      __builtin_prefetch(shard.index.buckets + shard.index.home(later));
+      set.rows[absent.slots[i]] = append(shard, set.keys[absent.slots[i]]);
+    }
+  }
+}
+
+inline void update_row(const Update& u, int64_t dim, const float* __restrict sum,
+                       float* __restrict weight, float* __restrict state) {
+  if (u.rule == Rule::kAdam) {
+#pragma omp simd
+    for (int64_t c = 0; c < dim; ++c) {
+      weight[c] = adam(u, weight[c], sum[c], state[c], state[dim + c]);
+    }
+  } else if (u.rule == Rule::kAdagrad) {
+#pragma omp simd
+    for (int64_t c = 0; c < dim; ++c) weight[c] = adagrad(u, weight[c], sum[c], state[c]);
+  } else {
+    float rate = u.lr;
+    if (u.rule == Rule::kRowWiseAdagrad) {
+      const float squares = ordered_sum<float>(dim, [&](int64_t c) {
+        const float g = decayed_gradient(u, weight[c], sum[c]);
+        return g * g;
+      });
+      rate = row_wise_rate(u, squares / dim, *state);
+    }
+#pragma omp simd
+    for (int64_t c = 0; c < dim; ++c) weight[c] = descend(u, weight[c], sum[c], rate);
+  }
+}
+
+}  // namespace
+
+std::vector<double> sum_squares(const Sets& sets, int threads) {
+  return sum_over_gradients<double>(sets, threads, [](const float* sum, int64_t dim) {
+    // In double, so that the total is infinite only if an element is.
+    return ordered_sum<double>(dim, [&](int64_t c) { return double{sum[c]} * sum[c]; });
+  });
+}
+
+std::vector<int64_t> count_zeros(const Sets& sets, int threads) {
+  return sum_over_gradients<int64_t>(
+      sets, threads, [](const float* sum, int64_t dim) { return std::count(sum, sum + dim, 0); });
+}
+
+std::vector<int64_t> count_new(const Sets& sets, int threads) {
+  return slot_ranges(sets).sum<int64_t>(sets.size(), threads, [&](Range r) {
+    const WorkingSet set = *sets[r.job];
+    const Selection unknown(r, [&](int64_t slot) { return touched_with(set, slot, kUnknown); });
+    find_each(
+        set.shard->index, 0, unknown.count, [&](int64_t i) { return set.keys[unknown.slots[i]]; },
+        [&](int64_t i, int64_t row) { set.rows[unknown.slots[i]] = row; });
+    int64_t absent = 0;
+    for (int64_t slot = r.begin; slot < r.end; ++slot) absent += touched_with(set, slot, kAbsent);
+    return absent;
+  });
+}
+
+void update(const Sets& sets, const std::vector<Update>& updates, int threads) {
+  const Ranges ranges = slot_ranges(sets);
+  std::vector<int64_t> old_sizes;
+  for (const WorkingSet* set : sets) old_sizes.push_back(set->shard->size);
+  for_each_task(sets.size(), threads_for(ranges.rows, threads),
+                [&](int64_t t) { insert_new(*sets[t]); });
+  ranges.run(threads, [&](Range r) {
+    run_at_width(sets[r.job]->shard->dim, [&](int64_t dim) {
+      const WorkingSet set = *sets[r.job];
+      const Shard shard = *set.shard;
+      const Update u = updates[r.job];
+      const bool stateful = shard.state.row_bytes != 0;
+      const Selection touched(r, [&](int64_t slot) { return set.uses[slot] != 0; });
+      for (int64_t i = 0; i < touched.count; ++i) {
+        const int64_t later = set.rows[touched.ahead(i)];
+        prefetch(shard.weights.at<float>(later), dim * 4);
+        if (stateful) prefetch(shard.state.at<float>(later), shard.state.row_bytes);
+        const int64_t slot = touched.slots[i], row = set.rows[slot];
+        float* weight = shard.weights.at<float>(row);
+        if (row >= old_sizes[r.job]) {
+          if (slot < set.located) {
+            copy_row(weight, set.addresses[slot], dim);
+          } else {
+            initialise_row(shard, set.keys[slot], weight);
+          }
+          initialise_state(shard, row);
+        }
+        float* state = stateful ? shard.state.at<float>(row) : nullptr;
+        update_row(u, dim, set.sums + slot * dim, weight, state);
+      }
+    });
+  });
+}
+
+}  // namespace dynemb::cpu

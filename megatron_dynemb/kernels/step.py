@@ -1,0 +1,38 @@
+"""Kernels of the optimizer step. Each takes the working sets of all tables at once."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from megatron_dynemb.kernels.library import SetView, native, threads
+
+
+class Update(NamedTuple):
+    """One table's settings for one step."""
+
+    rule: str
+    grad_scale: float
+    lr: float
+    weight_decay: float
+    eps: float
+    beta1: float
+    beta2: float
+    step: int
+
+
+def sum_squares(sets: list[SetView]) -> list[float]:
+    return native.sum_squares(sets, threads())
+
+
+def count_zeros(sets: list[SetView]) -> list[int]:
+    return native.count_zeros(sets, threads())
+
+
+def count_new(sets: list[SetView]) -> list[int]:
+    """How many rows `update` will add to each shard. It must run first."""
+    return native.count_new(sets, threads())
+
+
+def update(sets: list[SetView], updates: Sequence[Update]) -> None:
+    """Scales the gradient, inserts new keys and updates touched rows, in one pass."""
+    settings = [native.Update(native.Rule[rule], *numbers) for rule, *numbers in updates]
+    native.update(sets, settings, threads())
