@@ -1,0 +1,71 @@
+"""Sharded embedding tables, keyed by any int64, that train exactly inside Megatron-Core."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from megatron_dynemb.errors import TableError
+
+if TYPE_CHECKING:
+    from megatron_dynemb.config import (
+        SGD,
+        Adagrad,
+        Adam,
+        Constant,
+        Exchange,
+        Normal,
+        RowWiseAdagrad,
+        TruncatedNormal,
+        Uniform,
+    )
+    from megatron_dynemb.nn import (
+        Embedding,
+        EmbeddingBag,
+        EmbeddingCollection,
+        EmbeddingOptimizer,
+        Jagged,
+        Table,
+        TableStats,
+        finalize_embedding_grads,
+        join,
+        shard,
+    )
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "Constant",
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingCollection",
+    "EmbeddingOptimizer",
+    "Exchange",
+    "Jagged",
+    "Normal",
+    "RowWiseAdagrad",
+    "Table",
+    "TableError",
+    "TableStats",
+    "TruncatedNormal",
+    "Uniform",
+    "finalize_embedding_grads",
+    "join",
+    "shard",
+]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """Loads torch and the kernels on first use: `dynemb doctor` must run when they cannot."""
+        if name in __all__:
+            for package in ("config", "nn"):
+                module = importlib.import_module(f"{__name__}.{package}")
+                if name in module.__all__:
+                    globals()[name] = getattr(module, name)
+                    return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,21 @@
+"""Tables as torch modules, with their autograd and their optimizer."""
+
+from megatron_dynemb.nn.collection import EmbeddingCollection
+from megatron_dynemb.nn.inputs import Jagged
+from megatron_dynemb.nn.model import finalize_embedding_grads, join, shard
+from megatron_dynemb.nn.modules import Embedding, EmbeddingBag
+from megatron_dynemb.nn.optimizer import EmbeddingOptimizer
+from megatron_dynemb.nn.table import Table, TableStats
+
+__all__ = [
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingCollection",
+    "EmbeddingOptimizer",
+    "Jagged",
+    "Table",
+    "TableStats",
+    "finalize_embedding_grads",
+    "join",
+    "shard",
+]

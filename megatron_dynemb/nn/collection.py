@@ -1,0 +1,91 @@
+"""Many features in one lookup."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from megatron_dynemb.errors import TableError
+from megatron_dynemb.nn import calls
+from megatron_dynemb.nn.inputs import Jagged
+from megatron_dynemb.nn.modules import Embedding, EmbeddingBag
+from megatron_dynemb.nn.table import unify
+from megatron_dynemb.parallel.sharded_table import ShardedTable
+
+Features = Mapping[str, Tensor | Jagged]
+
+
+class EmbeddingCollection(nn.Module):
+    """Looks up all its features with one exchange. Calls are collective over the tables' ranks.
+
+    Args:
+        modules: For each feature's name, an `Embedding` or `EmbeddingBag`. They may share tables,
+            and tables may differ in width.
+    """
+
+    def __init__(self, modules: Mapping[str, Embedding | EmbeddingBag]) -> None:
+        super().__init__()
+        if not isinstance(modules, Mapping | nn.ModuleDict) or not modules:
+            raise TableError(f"de.EmbeddingCollection takes a dict of modules, not {modules!r}")
+        for feature, module in modules.items():
+            if not isinstance(feature, str) or not isinstance(module, Embedding | EmbeddingBag):
+                raise TableError(
+                    "de.EmbeddingCollection maps names to de.Embedding or de.EmbeddingBag, "
+                    f"not {feature!r} to {type(module).__name__}"
+                )
+        unify(module.table for module in modules.values())
+        # By position, because torch refuses names with a dot, or such as "items" and "type".
+        self._positions = {feature: str(i) for i, feature in enumerate(modules)}
+        for feature, position in self._positions.items():
+            self.add_module(position, modules[feature])
+
+    def __getitem__(self, feature: str) -> Embedding | EmbeddingBag:
+        return self._modules[self._positions[feature]]  # type: ignore[return-value]
+
+    def forward(self, features: Features | Any) -> dict[str, Any]:
+        """Each feature's output, as its module would give it.
+
+        `features` is a dict of some or all features, or TorchRec's `KeyedJaggedTensor` with all.
+        """
+        given: dict[str, Tensor | Jagged] = {}
+        outputs = calls.look_up(self._first_table(), lambda: self._check(features, given))
+        return {
+            feature: self[feature]._result(input, rows)
+            for (feature, input), rows in zip(given.items(), outputs, strict=True)
+        }
+
+    def prefetch(self, features: Features | Any, *, next_step: bool = False) -> None:
+        """Starts fetching the rows of a later call in this step, or in the next. Collective."""
+        calls.prefetch(self._first_table(), lambda: self._check(features, {}), next_step)
+
+    def _first_table(self) -> ShardedTable:
+        return self[next(iter(self._positions))].table._sharded
+
+    def _check(self, features: Any, given: dict[str, Tensor | Jagged]) -> list[calls.Call]:
+        """Also fills `given` with the inputs, in the collection's order."""
+        if hasattr(features, "to_dict") and hasattr(features, "weights_or_none"):
+            features = self._from_torchrec(features)
+        elif not isinstance(features, Mapping) or not features:
+            raise self._error(f"takes a dict of one or more features, not {features!r:.80}")
+        given.update((name, features[name]) for name in self._positions if name in features)
+        if len(given) < len(features):
+            unknown = [name for name in features if name not in given]
+            raise self._error(f"has no feature {unknown[0]!r}; it has {list(self._positions)}")
+        return [self[feature]._check(feature, input) for feature, input in given.items()]
+
+    def _from_torchrec(self, keyed: Any) -> Features:
+        """One `KeyedJaggedTensor` often feeds several collections, so other keys are left alone."""
+        parts = keyed.to_dict()
+        if missing := [name for name in self._positions if name not in parts]:
+            raise self._error(f"needs the feature {missing[0]!r}, and got {list(parts)}")
+        return {
+            name: Jagged(parts[name].values(), parts[name].offsets(), parts[name].weights_or_none())
+            for name in self._positions
+        }
+
+    def _error(self, problem: str) -> TableError:
+        names = sorted({repr(self[feature].table.name) for feature in self._positions})
+        return TableError(f"the collection of table {', '.join(names)} {problem}")
+
+    def extra_repr(self) -> str:
+        return f"features={list(self._positions)}"

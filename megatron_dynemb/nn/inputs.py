@@ -1,0 +1,75 @@
+"""Checks what users pass to a table, and brings it into the form that the kernels read."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_dynemb.parallel.lookup import input_error
+from megatron_dynemb.parallel.sharded_table import ShardedTable
+
+MAX_IDS = 2**31 - 1  # positions in a feature are 32-bit
+
+
+class Jagged(NamedTuple):
+    """Sequences of uneven length: sequence i is `values[offsets[i]:offsets[i + 1]]`."""
+
+    values: Tensor
+    offsets: Tensor
+    """One more than there are sequences, starting at 0."""
+    weights: Tensor | None = None
+    """One for each value."""
+
+
+def integers(table: ShardedTable, feature: str | None, name: str, value: object) -> Tensor:
+    """An int32 or int64 tensor as contiguous int64."""
+    tensor = _on_cpu(table, feature, name, value)
+    if tensor.numel() > MAX_IDS:
+        problem = f"one call takes at most {MAX_IDS:,} {name}, not {tensor.numel():,}"
+        raise input_error(table, feature, problem)
+    if tensor.dtype != torch.int64:
+        if tensor.dtype != torch.int32:
+            raise input_error(table, feature, f"{name} must be int64 or int32, not {tensor.dtype}")
+        tensor = tensor.long()
+    return tensor.contiguous()
+
+
+def floats(
+    table: ShardedTable, feature: str | None, name: str, value: object, shape: tuple[int, ...]
+) -> Tensor:
+    """A floating-point tensor of the given shape as contiguous float32, differentiably."""
+    tensor = _on_cpu(table, feature, name, value)
+    if not tensor.is_floating_point():
+        raise input_error(table, feature, f"{name} must be floating-point, not {tensor.dtype}")
+    if tensor.shape != shape:
+        problem = f"{name} must have shape {tuple(shape)}, not {tuple(tensor.shape)}"
+        raise input_error(table, feature, problem)
+    return tensor.float().contiguous()
+
+
+def boundaries(
+    table: ShardedTable, feature: str | None, ids: Tensor, offsets: object, closed: bool
+) -> tuple[Tensor, int]:
+    """The offsets into flat ids and the number of bags. `closed` offsets end the last bag too."""
+    if ids.dim() != 1:
+        problem = f"ids with offsets must have 1 dimension, not shape {tuple(ids.shape)}"
+        raise input_error(table, feature, problem)
+    checked = integers(table, feature, "offsets", offsets)
+    if checked.dim() != 1:
+        problem = f"offsets must have 1 dimension, not shape {tuple(checked.shape)}"
+        raise input_error(table, feature, problem)
+    if checked.numel() < closed:
+        raise input_error(table, feature, "offsets that include the last one must at least be [0]")
+    return checked, checked.numel() - closed
+
+
+def _on_cpu(table: ShardedTable, feature: str | None, name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise input_error(table, feature, f"{name} must be a tensor, not {type(value).__name__}")
+    if value.layout != torch.strided or value.is_nested:
+        problem = f"{name} must be a dense tensor; pass ragged input as de.Jagged(values, offsets)"
+        raise input_error(table, feature, problem)
+    if not value.is_cpu:
+        problem = f"{name} are on {value.device}, and this build has CPU kernels only"
+        raise input_error(table, feature, problem)
+    return value

@@ -1,0 +1,228 @@
+"""`Embedding` and `EmbeddingBag`: torch's modules, on a table."""
+
+from typing import Literal, overload
+
+import torch
+from torch import Tensor, nn
+
+from megatron_dynemb.config.checks import OptionError, check_choice, check_integer
+from megatron_dynemb.errors import TableError, table_error
+from megatron_dynemb.nn import calls, inputs
+from megatron_dynemb.nn.inputs import Jagged
+from megatron_dynemb.nn.table import Table
+from megatron_dynemb.parallel.lookup import Query, input_error
+
+TpInput = Literal["replicated", "split"]
+
+
+class TableModule(nn.Module):
+    """The options that both modules have."""
+
+    def __init__(
+        self,
+        table: Table,
+        padding_idx: int | None,
+        max_norm: float | None,
+        scale_grad_by_freq: bool,
+        sparse: bool,
+        output_dtype: torch.dtype | None,
+        tp_input: TpInput,
+    ) -> None:
+        super().__init__()
+        if not isinstance(table, Table):
+            kind = type(self).__name__
+            raise TableError(f"de.{kind} takes a de.Table(name, dim), not {table!r}")
+        try:
+            if padding_idx is not None:
+                check_integer("padding_idx", padding_idx, -(2**63))
+            check_choice("tp_input", tp_input, "replicated", "split")
+            floating = torch.float32, torch.bfloat16, torch.float16, torch.float64
+            check_choice("output_dtype", output_dtype, None, *floating)
+            if max_norm is not None:
+                raise OptionError("max_norm is not supported, since a lookup never changes a row")
+            if scale_grad_by_freq:
+                raise OptionError(
+                    "scale_grad_by_freq is not supported, since it depends on how a batch is split"
+                )
+            if not sparse:
+                raise OptionError("sparse=False is not supported: only touched rows are updated")
+        except OptionError as problem:
+            raise table_error(table.name, str(problem)) from None
+        self.table = table
+        self.padding_idx = None if padding_idx is None else int(padding_idx)
+        self.output_dtype = output_dtype
+        self.tp_input = tp_input
+
+    @property
+    def embedding_dim(self) -> int:
+        return self.table.dim
+
+    def _call(
+        self,
+        table: Table,
+        feature: str | None,
+        ids: Tensor,
+        shape: tuple[int, ...],
+        pooling: str = "none",
+        offsets: Tensor | None = None,
+        num_bags: int = 0,
+        weights: Tensor | None = None,
+    ) -> calls.Call:
+        sharded = table._sharded
+        trains = table.requires_grad and torch.is_grad_enabled()
+        split = self.tp_input == "split"
+        padding = self.padding_idx
+        query = Query(
+            sharded, ids, pooling, offsets, num_bags, weights, padding, trains, split, feature
+        )
+        output = (*shape, sharded.dim), self.output_dtype or table._output_dtype
+        return calls.Call(query, output, table)
+
+    def extra_repr(self) -> str:
+        defaults = {"padding_idx": None, "output_dtype": None, "tp_input": "replicated"}
+        changed = (name for name, default in defaults.items() if getattr(self, name) != default)
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in changed)
+
+
+class Embedding(TableModule):
+    """`nn.Embedding` on a table. Calls are collective over the table's ranks.
+
+    Args:
+        padding_idx: A key that reads as zeros and is never trained. A negative one is that key.
+        output_dtype: Unset, the output follows the model's type.
+        tp_input: "replicated" if all tensor-parallel ranks pass the same ids and get the same
+            gradient, which then counts once. "split" if each rank's gradient adds.
+        max_norm, scale_grad_by_freq, sparse: As in torch, but only these defaults can work.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        *,
+        padding_idx: int | None = None,
+        max_norm: None = None,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = True,
+        output_dtype: torch.dtype | None = None,
+        tp_input: TpInput = "replicated",
+    ) -> None:
+        super().__init__(
+            table, padding_idx, max_norm, scale_grad_by_freq, sparse, output_dtype, tp_input
+        )
+
+    @overload
+    def forward(self, input: Tensor) -> Tensor: ...
+    @overload
+    def forward(self, input: Jagged) -> Jagged: ...
+    def forward(self, input: Tensor | Jagged) -> Tensor | Jagged:
+        """One row for each id. Ids of any shape give that shape with `dim` added."""
+        (rows,) = calls.look_up(self.table._sharded, lambda: [self._check(None, input)])
+        return self._result(input, rows)
+
+    def prefetch(self, input: Tensor | Jagged, *, next_step: bool = False) -> None:
+        """Starts fetching the rows of a later call in this step, or in the next. Collective."""
+        calls.prefetch(self.table._sharded, lambda: [self._check(None, input)], next_step)
+
+    def _check(self, feature: str | None, input: Tensor | Jagged) -> calls.Call:
+        table = self.table
+        if not isinstance(input, Jagged):
+            ids = inputs.integers(table._sharded, feature, "ids", input)
+            return self._call(table, feature, ids, ids.shape)
+        ids = inputs.integers(table._sharded, feature, "ids", input.values)
+        offsets, _ = inputs.boundaries(table._sharded, feature, ids, input.offsets, closed=True)
+        return self._call(table, feature, ids, ids.shape, offsets=offsets)
+
+    def _result(self, input: Tensor | Jagged, rows: Tensor) -> Tensor | Jagged:
+        return input._replace(values=rows) if isinstance(input, Jagged) else rows
+
+
+class EmbeddingBag(TableModule):
+    """`nn.EmbeddingBag` on a table. Calls are collective over the table's ranks.
+
+    Args:
+        mode: "sum", "mean" or "max". An empty bag gives zeros.
+        include_last_offset: The offsets have one more entry, which ends the last bag.
+        padding_idx: A key that is left out of its bag, and out of the mean's count.
+
+    The other arguments are those of `Embedding`.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        *,
+        mode: Literal["sum", "mean", "max"] = "mean",
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        max_norm: None = None,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = True,
+        output_dtype: torch.dtype | None = None,
+        tp_input: TpInput = "replicated",
+    ) -> None:
+        super().__init__(
+            table, padding_idx, max_norm, scale_grad_by_freq, sparse, output_dtype, tp_input
+        )
+        try:
+            check_choice("mode", mode, "sum", "mean", "max")
+            check_choice("include_last_offset", include_last_offset, True, False)
+        except OptionError as problem:
+            raise table_error(table.name, str(problem)) from None
+        self.mode = mode
+        self.include_last_offset = include_last_offset
+
+    def forward(
+        self,
+        input: Tensor | Jagged,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+    ) -> Tensor:
+        """One row for each bag of `[bags, length]` ids, flat ids with offsets, or a `Jagged`."""
+        arguments = None, input, offsets, per_sample_weights
+        return calls.look_up(self.table._sharded, lambda: [self._check(*arguments)])[0]
+
+    def prefetch(
+        self,
+        input: Tensor | Jagged,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+        *,
+        next_step: bool = False,
+    ) -> None:
+        """Starts fetching the rows of a later call in this step, or in the next. Collective."""
+        arguments = None, input, offsets, per_sample_weights
+        calls.prefetch(self.table._sharded, lambda: [self._check(*arguments)], next_step)
+
+    def _check(
+        self,
+        feature: str | None,
+        input: Tensor | Jagged,
+        offsets: Tensor | None = None,
+        weights: Tensor | None = None,
+    ) -> calls.Call:
+        table, closed = self.table, self.include_last_offset
+        sharded = table._sharded
+        if isinstance(input, Jagged):
+            if offsets is not None or weights is not None:
+                raise input_error(sharded, feature, "a Jagged brings its own offsets and weights")
+            (input, offsets, weights), closed = input, True
+        ids = inputs.integers(sharded, feature, "ids", input)
+        if offsets is not None:
+            offsets, bags = inputs.boundaries(sharded, feature, ids, offsets, closed)
+        elif ids.dim() == 2:
+            bags = len(ids)
+            offsets = torch.arange(bags, device="cpu") * ids.shape[1]
+        else:
+            problem = f"ids of shape {tuple(ids.shape)} need offsets, or the shape [bags, length]"
+            raise input_error(sharded, feature, problem)
+        if weights is not None:
+            if self.mode != "sum":
+                raise input_error(sharded, feature, f"weights need mode='sum', not {self.mode!r}")
+            weights = inputs.floats(sharded, feature, "weights", weights, ids.shape)
+        return self._call(table, feature, ids, (bags,), self.mode, offsets, bags, weights)
+
+    def _result(self, input: Tensor | Jagged, rows: Tensor) -> Tensor:
+        return rows
+
+    def extra_repr(self) -> str:
+        return ", ".join(filter(None, [f"mode={self.mode!r}", super().extra_repr()]))

@@ -1,0 +1,145 @@
+"""The optimizer of tables, as a `torch.optim.Optimizer` with one parameter group for each."""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_dynemb import kernels
+from megatron_dynemb.config import SGD, Adam, OptimizerRule
+from megatron_dynemb.config.checks import OptionError, check_number
+from megatron_dynemb.errors import TableError, table_error
+from megatron_dynemb.nn import unstepped
+from megatron_dynemb.nn.model import Model, shard, states_of
+from megatron_dynemb.parallel import gradients, step
+from megatron_dynemb.parallel.sharded_table import ShardedTable, by_channel, describe
+
+
+class TableOptimizer(torch.optim.Optimizer):
+    """Steps tables that are placed already. Like torch's, a new one starts from fresh state."""
+
+    def __init__(self, rules: Mapping[ShardedTable, OptimizerRule], lr: float) -> None:
+        self._rules = dict(rules)
+        self._tables = list(rules)
+        groups = [_new_group(table, rule, lr) for table, rule in rules.items()]
+        defaults: dict[str, Any] = {"lr": lr}
+        if all(isinstance(rule, Adam) for rule in rules.values()):
+            defaults["betas"] = Adam().betas  # schedulers that cycle the momentum look for this
+        super().__init__(groups or [{"params": []}], defaults)
+        for table, rule in rules.items():
+            table.shard.reset_state(*rule._state(table.dim))
+            table.optimizer, table.steps = weakref.ref(self), 0
+
+    @property
+    def _clipped(self) -> list[ShardedTable]:
+        return [table for table, rule in self._rules.items() if rule.clip]
+
+    def _finalize(self) -> None:
+        if not all(table.finalized for table in self._tables):
+            gradients.finalize(self._tables)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates the touched rows and uses up their gradients.
+
+        It finalizes first, which is collective, if that has not been done since the last backward.
+        """
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._finalize()
+        groups = self.param_groups[: len(self._tables)]
+        updates = [self._update(*pair) for pair in zip(self._tables, groups, strict=True)]
+        step.update(self._tables, updates)
+        step.end(self._tables)
+        for table in self._tables:
+            if table.steps == 1:
+                unstepped.note_used(table)
+        return loss
+
+    def _update(self, table: ShardedTable, group: dict[str, Any]) -> kernels.step.Update:
+        if table.optimizer() is not self:
+            raise table_error(table.name, "a newer optimizer has taken it over; step that one")
+        beta1, beta2 = group.get("betas", (0.0, 0.0))
+        return kernels.step.Update(
+            rule=self._rules[table]._kernel,
+            grad_scale=table.total_scale,
+            lr=float(group["lr"]),
+            weight_decay=float(group["weight_decay"]),
+            eps=group.get("eps", 0.0),
+            beta1=float(beta1),
+            beta2=float(beta2),
+            step=table.steps + 1,
+        )
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discards the tables' gradients. Their rows count as untouched again, either way."""
+        for table in self._tables:
+            table.discard_gradients()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if len(self.param_groups) >= max(len(self._tables), 1):
+            raise TableError("this optimizer steps tables only; give dense parameters their own")
+        super().add_param_group(param_group)
+
+
+class EmbeddingOptimizer(TableOptimizer):
+    """Steps all tables of a model. It shards them too, so making one is collective.
+
+    Each table has a parameter group with its `name`, `lr` and `weight_decay`, which torch's
+    schedulers drive as usual.
+
+    Args:
+        model: The model, wrapped in DDP or not. Its dense parameters need their own optimizer.
+        lr: For tables that set none. A table that names no optimizer uses `Adam()`.
+    """
+
+    def __init__(self, model: Model, lr: float = 1e-3) -> None:
+        shard(model)
+        tables = states_of(model)
+        if not tables:
+            raise TableError("de.EmbeddingOptimizer got a model that has no de.Table")
+        _check_argument(tables, "lr", lr)
+        super().__init__({table: table.spec.optimizer or Adam() for table in tables}, lr)
+
+    @torch.no_grad()
+    def clip_grad_norm_(
+        self, max_norm: float, dense_parameters: Tensor | Iterable[Tensor] = ()
+    ) -> Tensor:
+        """Clips tables and dense parameters by their joint 2-norm, and returns it. Collective.
+
+        The dense gradients must be the same on all ranks, as they are after DDP's backward.
+        """
+        if max_norm != torch.inf:
+            _check_argument(self._tables, "max_norm", max_norm)
+        self._finalize()
+        dense = [dense_parameters] if isinstance(dense_parameters, Tensor) else [*dense_parameters]
+        grads = [parameter.grad for parameter in dense if parameter.grad is not None]
+        squares = float(torch.nn.utils.get_total_norm(grads)) ** 2
+        for channel, tables in by_channel(self._clipped):
+            # Stages that share a table each hold all of it, so one shard group has the whole norm.
+            local = sum(step.squared_norms(tables))
+            squares += channel.sum(describe("clip", tables), [local], torch.float64)[0]
+        norm = torch.tensor(squares**0.5, dtype=torch.float32, device="cpu")
+        torch.nn.utils.clip_grads_with_norm_(dense, max_norm, norm)
+        factor = float((max_norm / (norm + 1e-6)).clamp(max=1.0))
+        for table in self._clipped:
+            table.grad_scale *= factor
+        return norm
+
+
+def _new_group(table: ShardedTable, rule: OptimizerRule, lr: float) -> dict[str, Any]:
+    group: dict[str, Any] = {"params": [], "name": table.name, "weight_decay": rule.weight_decay}
+    group["lr"] = lr if rule.lr is None else rule.lr
+    if not isinstance(rule, SGD):
+        group["eps"] = rule.eps
+    if isinstance(rule, Adam):
+        group["betas"] = tuple(rule.betas)
+    return group
+
+
+def _check_argument(tables: Sequence[ShardedTable], name: str, value: float) -> None:
+    try:
+        check_number(name, value, at_least=0)
+    except OptionError as problem:
+        raise TableError(f"{describe('the optimizer', tables)}: {problem}") from None

@@ -1,0 +1,189 @@
+"""The table that users make, share between modules, and read or write by key."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import astuple, dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from megatron_dynemb.config import Exchange, Initializer, Normal, OptimizerRule, TableSpec
+from megatron_dynemb.errors import table_error
+from megatron_dynemb.nn import freezing, inputs, unstepped
+from megatron_dynemb.parallel import access
+from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
+
+_BATCH_BYTES = 32 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableStats:
+    """The size of a table, and running totals since it was made."""
+
+    rows: int
+    bytes: int
+    """Allocated for the index, keys, rows and optimizer state."""
+    inserts: int
+    ids: int
+    """Looked up in training."""
+    distinct_ids: int
+    """Those of `ids` that were new to their step on their rank. Only these are fetched."""
+    bytes_sent: int
+    """Keys, rows and gradients that lookups and exchanges sent to other ranks."""
+    working_set_peak_bytes: int
+    """The most that a step has kept on one rank."""
+
+
+class Table(nn.Module):
+    """Rows of `dim` floats, keyed by any int64 and spread over the ranks by the key's hash.
+
+    A key that is not stored reads as its first row, a pure function of `seed`, `name` and the key.
+    It is stored by the first optimizer step that has a gradient for it.
+
+    Args:
+        name: The table's identity. In one model, tables with equal names are one table.
+        dim: The width of a row.
+        init: The distribution of first rows.
+        seed: Seeds the first rows. torch's random state is not used.
+        optimizer: The update rule. Unset, it follows Megatron's config, or else is Adam.
+        exchange: How gradients travel.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        dim: int,
+        *,
+        init: Initializer = Normal(),  # noqa: B008 - frozen
+        seed: int = 0,
+        optimizer: OptimizerRule | None = None,
+        exchange: Exchange = Exchange(),  # noqa: B008 - frozen
+    ) -> None:
+        super().__init__()
+        spec = TableSpec(
+            name=name, dim=dim, init=init, seed=seed, optimizer=optimizer, exchange=exchange
+        )
+        self._sharded = ShardedTable(spec)
+        self._output_dtype = torch.get_default_dtype()
+        self.requires_grad = True
+        freezing.let_ancestors_freeze(Table)
+
+    @property
+    def name(self) -> str:
+        return self._sharded.name
+
+    @property
+    def dim(self) -> int:
+        return self._sharded.dim
+
+    def read(self, keys: Tensor) -> Tensor:
+        """The rows of `keys`, stored or not, outside autograd. Collective."""
+        flat = self._shared_keys("read", keys)
+        return access.read(self._sharded, flat).view(*keys.shape, self.dim)
+
+    def contains(self, keys: Tensor) -> Tensor:
+        """Whether each key is stored. Collective."""
+        flat = self._shared_keys("contains", keys)
+        return access.contains(self._sharded, flat).view(keys.shape)
+
+    def write(self, keys: Tensor, rows: Tensor) -> None:
+        """Stores rows; a stored key keeps its optimizer state. Collective.
+
+        Of several rows for one key, the first one of the lowest rank wins.
+        """
+
+        def check() -> list[Tensor]:
+            flat = self._keys(keys)
+            checked = inputs.floats(self._sharded, None, "rows", rows, (*keys.shape, self.dim))
+            return [flat, checked.detach().view(-1, self.dim)]
+
+        access.write(self._sharded, check)
+
+    def erase(self, keys: Tensor) -> None:
+        """Forgets the keys' rows and optimizer state; keys not stored are ignored. Collective."""
+        access.erase(self._sharded, lambda: [self._keys(keys)])
+
+    def num_rows(self) -> int:
+        """The number of stored keys on all ranks. Collective."""
+        table = self._sharded
+        what = describe("num_rows", [table])
+        return table.placement.channel.sum(what, [len(table.shard)], torch.int64)[0]
+
+    def stats(self, *, local: bool = False) -> TableStats:
+        """Totals over the ranks, which is collective, or with `local` this rank's own."""
+        table = self._sharded
+        table.note_peak()
+        *totals, peak = len(table.shard), table.shard.nbytes, *astuple(table.counters)
+        if not local:
+            channel = table.placement.channel
+            peaks = [peak * (rank == channel.rank) for rank in range(channel.size)]
+            summed = channel.sum(describe("stats", [table]), totals + peaks, torch.int64)
+            totals, peak = summed[: len(totals)], max(summed[len(totals) :])
+        return TableStats(**dict(zip(TableStats.__annotations__, [*totals, peak], strict=True)))
+
+    def local_rows(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Copies of this rank's `(keys, rows)`, in batches and in no order. Sends nothing."""
+        table = self._sharded
+        shard, epoch, size = table.shard, table.epoch, len(table.shard)
+        batch = max(_BATCH_BYTES // (4 * self.dim), 1)
+        for begin in range(0, size, batch):
+            if table.epoch != epoch:
+                raise table_error(self.name, "it changed while local_rows() was being read")
+            end = min(begin + batch, size)
+            yield shard.keys.copy(begin, end)[:, 0], shard.weights.copy(begin, end)
+
+    def grad(self) -> tuple[Tensor, Tensor]:
+        """After finalize, the touched keys that this rank owns, sorted, and their gradients."""
+        table = self._sharded
+        if table.has_gradient and not table.finalized:
+            raise table_error(self.name, "call de.finalize_embedding_grads(model) before grad()")
+        unstepped.note_used(table)
+        keys, sums = table.sums.gradient()
+        return keys, sums * table.total_scale
+
+    def _keys(self, keys: Tensor) -> Tensor:
+        return inputs.integers(self._sharded, None, "keys", keys).view(-1)
+
+    def _shared_keys(self, operation: str, keys: Tensor) -> Tensor:
+        table = self._sharded
+        with table.placement.channel.sharing_errors(describe(operation, [table])):
+            return self._keys(keys)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`.half()` and its kin set the type of the outputs. Rows stay in float32."""
+        probe = fn(torch.empty(0, dtype=self._output_dtype, device="cpu"))
+        if not probe.is_cpu:
+            problem = f"it cannot move to {probe.device}: this build has CPU kernels only"
+            raise table_error(self.name, problem)
+        self._output_dtype = probe.dtype
+        return self
+
+    def extra_repr(self) -> str:
+        table = self._sharded
+        parts: list[Any] = [repr(self.name), f"dim={self.dim}", f"local_rows={len(table.shard)}"]
+        if table.bound is not None and table.bound.channel.size > 1:
+            parts.append(f"row-wise over {table.bound.channel.size} ranks")
+        if table.spec.optimizer is not None:
+            parts.append(f"optimizer={table.spec.optimizer}")
+        if not self.requires_grad:
+            parts.append("frozen")
+        return ", ".join(parts)
+
+
+def unify(tables: Iterable[Table]) -> list[Table]:
+    """Makes tables with equal names one table. Returns one for each name, sorted by name."""
+    by_name: dict[str, list[Table]] = {}
+    for table in tables:
+        by_name.setdefault(table.name, []).append(table)
+    for name, namesakes in by_name.items():
+        states = list(dict.fromkeys(table._sharded for table in namesakes))
+        for state in states[1:]:
+            if differences := states[0].spec.differences(state.spec):
+                raise table_error(name, f"it is defined twice, with {differences}")
+        used = [s for s in states if s.bound is not None or len(s.shard) or s.has_gradient]
+        if len(used) > 1:
+            advice = "two tables of this name are in use apart; share one object, or rename one"
+            raise table_error(name, advice)
+        for table in namesakes:
+            table._sharded = (used or states)[0]
+    return [by_name[name][0] for name in sorted(by_name)]

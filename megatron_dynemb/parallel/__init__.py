@@ -1,0 +1,1 @@
+"""Tables across ranks: placement, the working set, and the exchange of keys, rows and gradients."""

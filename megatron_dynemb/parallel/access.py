@@ -1,0 +1,113 @@
+"""Reading and writing a table by key, outside training.
+
+Every function is collective over the shard group, and those that change rows over the replicas
+too. Ranks may pass different keys.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from megatron_dynemb import kernels
+from megatron_dynemb.errors import table_error
+from megatron_dynemb.parallel.channel import Channel
+from megatron_dynemb.parallel.lookup import Lookup, Query
+from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
+from megatron_dynemb.store import allocate
+
+
+class _Route:
+    """Carries tensors with one item per key to the keys' owners, and answers back."""
+
+    def __init__(self, table: ShardedTable, what: str, keys_N: Tensor) -> None:
+        self._channel = channel = table.placement.channel
+        if channel.size > 1:
+            owners_N = kernels.shard.owners(keys_N, channel.size)
+            self._order = owners_N.argsort(stable=True)
+            sent_W1 = owners_N.bincount(minlength=channel.size)[:, None]
+            agreed = channel.agree(what, [table.placement.column], sent_W1)
+            self._sent, self._got = sent_W1[:, 0].tolist(), agreed.counts_WT[:, 0].tolist()
+
+    def to_owners(self, items: Tensor) -> Tensor:
+        """Items arrive in the order of their senders' ranks."""
+        if self._channel.size == 1:
+            return items
+        return self._channel.all_to_all(items[self._order], self._sent, self._got).received
+
+    def back(self, answers: Tensor) -> Tensor:
+        if self._channel.size == 1:
+            return answers
+        received = self._channel.all_to_all(answers, self._got, self._sent).received
+        return torch.empty_like(received).index_copy_(0, self._order, received)
+
+
+def read(table: ShardedTable, keys_N: Tensor) -> Tensor:
+    rows_ND = allocate((len(keys_N), table.dim), torch.float32)
+    channel, what = table.placement.channel, describe("read", [table])
+    # A set of its own, so that one large read leaves no large scratch set behind.
+    Lookup(channel, what, [Query(table, keys_N)], keep_rows=True).pool([rows_ND])
+    return rows_ND
+
+
+def contains(table: ShardedTable, keys_N: Tensor) -> Tensor:
+    route = _Route(table, describe("contains", [table]), keys_N)
+    return route.back(table.shard.contains(route.to_owners(keys_N)))
+
+
+def write(table: ShardedTable, check: Callable[[], list[Tensor]]) -> None:
+    """`check` gives the keys and their rows, or raises."""
+    what = describe("write", [table])
+    keys_N, rows_ND = _gather_change(table, what, check)
+    table.end_working_set()  # before reserving, which may move rows that slots point at
+    _on_all_ranks(table, what, lambda: table.shard.reserve_for(keys_N))
+    before = len(table.shard)
+    table.shard.write(keys_N, rows_ND)
+    table.counters.inserts += len(table.shard) - before
+
+
+def erase(table: ShardedTable, check: Callable[[], list[Tensor]]) -> None:
+    """`check` gives the keys, or raises."""
+    (keys_N,) = _gather_change(table, describe("erase", [table]), check)
+    table.end_working_set()
+    table.shard.erase(keys_N)
+
+
+def _gather_change(
+    table: ShardedTable, what: str, check: Callable[[], list[Tensor]]
+) -> list[Tensor]:
+    """What all ranks have passed for the keys that this one owns, lowest rank first."""
+    tensors: list[Tensor] = []
+
+    def prepare() -> None:
+        tensors.extend(check())
+        if table.has_gradient:
+            raise table_error(
+                table.name,
+                "its rows cannot change while it has a gradient; call the optimizer's step() or "
+                "zero_grad() first",
+            )
+
+    _on_all_ranks(table, what, prepare)
+    route = _Route(table, what, tensors[0])
+    owned = [route.to_owners(tensor) for tensor in tensors]
+    replicas = table.placement.replicas
+    if replicas.size == 1:
+        return owned
+    mine_R1 = torch.full((replicas.size, 1), len(owned[0]), device="cpu")
+    sizes = replicas.agree(what, [table.placement.replica_column], mine_R1).counts_WT[:, 0].tolist()
+    sent = mine_R1[:, 0].tolist()
+    return [
+        replicas.all_to_all(torch.cat([t] * replicas.size), sent, sizes).received for t in owned
+    ]
+
+
+def _on_all_ranks(table: ShardedTable, what: str, action: Callable[[], None]) -> None:
+    """Runs a local action. If it fails anywhere, every rank that holds the table raises."""
+
+    def within(channel: Channel, inner: Callable[[], None]) -> None:
+        with channel.sharing_errors(what):
+            inner()
+        channel.agree(what)
+
+    within(table.placement.replicas, lambda: within(table.placement.channel, action))

@@ -1,0 +1,186 @@
+"""A group of ranks that do table operations together.
+
+Every operation starts with a handshake of one fixed size. It carries which operation this is, an
+error flag and the sizes of what follows. So ranks that disagree, or of which one has failed, all
+raise, where they would otherwise hang or read each other's messages as their own.
+"""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_dynemb.errors import TableError
+from megatron_dynemb.store import allocate
+
+if TYPE_CHECKING:
+    from megatron_dynemb.parallel.sharded_table import ShardedTable
+
+JOINED = "no more batches (de.join)"
+
+
+class Header(NamedTuple):
+    """What a rank tells all others in a handshake."""
+
+    tag: int = 0
+    failed: int = 0
+    joinable: int = 0  # a rank in `de.join` can take part in this operation
+    full: int = 0  # a working set is past its bound
+    volume: int = 0  # how much this rank is about to send
+
+
+class Agreement(NamedTuple):
+    """What a rank knows after a handshake."""
+
+    counts_WT: Tensor  # how many items of each table each rank will send to this one
+    volume: int  # the largest of any rank
+    full: bool  # on any rank
+    joined: int  # ranks in `de.join`
+
+
+class Transfer(NamedTuple):
+    """A message that may still be arriving."""
+
+    received: Tensor
+    work: Any = None
+    sent: Tensor | None = None  # kept alive until the work ends
+    what: str = ""
+
+    def wait(self) -> Tensor:
+        if self.work is not None:
+            with _reporting_lost_ranks(self.what):
+                self.work.wait()
+        return self.received
+
+
+@contextmanager
+def _reporting_lost_ranks(what: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise TableError(f"{what}: another rank has died or never arrived ({error})") from error
+
+
+def _tag(what: str) -> int:
+    return zlib.crc32(what.encode())
+
+
+class Channel:
+    """Collectives over `ranks`. With one rank nothing is sent, and no process group is needed."""
+
+    def __init__(self, ranks: Sequence[int] = (0,), rank: int = 0, groups: Sequence[Any] = ()):
+        self.ranks, self.rank, self.size = tuple(ranks), rank, len(ranks)
+        # Long asynchronous messages have a group of their own, so handshakes need not queue.
+        self._group, self._bulk_group = groups or (None, None)
+        self._what = ""
+        self.tables: WeakValueDictionary[int, ShardedTable] = WeakValueDictionary()
+        self.num_columns = 0
+
+    def add(self, table: "ShardedTable") -> int:
+        """Gives the table its column in handshakes. All ranks add tables in the same order."""
+        self.tables[self.num_columns] = table
+        self.num_columns += 1
+        return self.num_columns - 1
+
+    def agree(
+        self,
+        what: str,
+        columns: Sequence[int] | None = None,
+        counts_WT: Tensor | None = None,
+        header: Header = Header(),  # noqa: B008 - immutable
+        error: str | None = None,
+    ) -> Agreement:
+        """The handshake. Collective; raises on all ranks if any has failed or does another thing.
+
+        `counts_WT` says how many items this rank will send for the tables in `columns`. Without
+        `columns`, the answer has every table's.
+        """
+        self._what = what
+        if self.size == 1:
+            if error is not None:
+                raise TableError(error)
+            counts_WT = allocate((1, 0), torch.int64) if counts_WT is None else counts_WT
+            return Agreement(counts_WT, header.volume, bool(header.full), what == JOINED)
+        header = header._replace(tag=_tag(what), failed=error is not None)
+        fields = len(header)
+        mine = allocate((self.size, fields + self.num_columns), torch.int64).zero_()
+        mine[:, :fields] = mine.new_tensor(header)
+        if counts_WT is not None:
+            mine[:, fields:][:, columns] = counts_WT
+        theirs = torch.empty_like(mine)
+        with _reporting_lost_ranks(what):
+            dist.all_to_all_single(theirs, mine, group=self._group)
+
+        joined_tag = _tag(JOINED)
+        active = [Header(*row) for row in theirs[:, :fields].tolist() if row[0] != joined_tag]
+        joined = self.size - len(active)
+        if any(h.failed or h.tag != active[0].tag or (joined and not h.joinable) for h in active):
+            raise self._explain(what, error)
+        counts_WT = theirs[:, fields:] if columns is None else theirs[:, fields:][:, columns]
+        volume = max((h.volume for h in active), default=0)
+        return Agreement(counts_WT.contiguous(), volume, any(h.full for h in active), joined)
+
+    def _explain(self, what: str, error: str | None) -> TableError:
+        reports: list[Any] = [None] * self.size
+        dist.all_gather_object(reports, (what, error), group=self._group)
+        failed = any(error is not None for _, error in reports)
+        ranks_by_text = defaultdict(list)
+        for rank, (doing, problem) in zip(self.ranks, reports, strict=True):
+            if not failed or problem is not None:
+                ranks_by_text[problem or doing].append(rank)
+        if failed:
+            return TableError("; ".join(f"{t} (on {_name(r)})" for t, r in ranks_by_text.items()))
+        return TableError(
+            "ranks disagree: "
+            + "; ".join(f"{_name(ranks)} reached {text}" for text, ranks in ranks_by_text.items())
+            + ". Table operations are collective: every rank makes the same calls in the same "
+            "order, with an empty input if it has no ids. For evaluation with different numbers "
+            "of batches, use `with de.join(model):`"
+        )
+
+    @contextmanager
+    def sharing_errors(self, what: str) -> Iterator[None]:
+        """Wraps the local work before a handshake. If it fails, the handshake says so."""
+        try:
+            yield
+        except Exception as error:
+            expected = isinstance(error, TableError)
+            if expected and self.size == 1:
+                raise
+            try:
+                self.agree(what, error=str(error) if expected else f"{what}: {error!r}")
+            except TableError as shared:
+                raise shared from (None if expected else error)
+
+    def all_to_all(
+        self, message: Tensor, sent: list[int], expected: list[int], *, asynchronous: bool = False
+    ) -> Transfer:
+        """Sends `sent[r]` items to rank r and gets `expected[r]` from it. Follows a handshake."""
+        if self.size == 1:
+            return Transfer(message)
+        received = allocate((sum(expected), *message.shape[1:]), message.dtype)
+        group = self._bulk_group if asynchronous else self._group
+        with _reporting_lost_ranks(self._what):
+            work = dist.all_to_all_single(received, message, expected, sent, group, asynchronous)
+        return Transfer(received, work, message, self._what)
+
+    def sum(self, what: str, values: list[Any], dtype: torch.dtype) -> list[Any]:
+        """Adds up the ranks' values. Collective."""
+        if self.size == 1:
+            return values
+        self.agree(what)
+        total = torch.tensor(values, dtype=dtype, device="cpu")
+        with _reporting_lost_ranks(what):
+            dist.all_reduce(total, group=self._group)
+        return total.tolist()
+
+
+def _name(ranks: list[int]) -> str:
+    listed = ", ".join(map(str, ranks[:8])) + (", ..." if len(ranks) > 8 else "")
+    return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"

@@ -1,0 +1,136 @@
+"""Gives new slots their rows: keys go to their owners, and rows come back.
+
+Every function here is collective over the tables' shard group.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megatron_dynemb import kernels
+from megatron_dynemb.parallel.channel import JOINED, Channel, Header, Transfer
+from megatron_dynemb.parallel.sharded_table import ShardedTable
+from megatron_dynemb.parallel.working_set import WorkingSet
+from megatron_dynemb.store import allocate
+
+
+@dataclass(eq=False)
+class Request:
+    """Keys that have reached their owners. The rows may be read now, or after the step."""
+
+    channel: Channel
+    tables: list[ShardedTable]  # in the order of their columns
+    first_slots: list[int]
+    order: Tensor  # the slots that this rank asked for
+    asked_WT: Tensor
+    owed_WT: Tensor
+    owed_keys: Tensor
+
+
+class WorkingSetFull(Exception):
+    """Raised on all ranks, before anything is sent, if one must free its slots first."""
+
+
+def request_rows(
+    channel: Channel, what: str, sets: dict[ShardedTable, WorkingSet], header: Header
+) -> Request | None:
+    """Sends the keys of new slots to their owners. Returns None if no rank needs a row."""
+    if channel.size == 1:
+        if header.full:
+            raise WorkingSetFull
+        return None
+    tables = sorted(sets, key=lambda table: table.placement.column)
+    views = [sets[table].view for table in tables]
+    with channel.sharing_errors(what):
+        asked_WT, order, keys = kernels.exchange.route_keys(views, channel.rank, channel.size)
+    columns = [table.placement.column for table in tables]
+    agreed = channel.agree(what, columns, asked_WT, header._replace(volume=len(keys)))
+    if agreed.full and not agreed.joined:
+        raise WorkingSetFull
+    request = None
+    if agreed.volume:
+        owed_keys = _exchange_keys(channel, keys, asked_WT, agreed.counts_WT)
+        first_slots = [view.routed for view in views]
+        request = Request(
+            channel, tables, first_slots, order, asked_WT, agreed.counts_WT, owed_keys
+        )
+    for view in views:
+        view.routed = view.size
+    return request
+
+
+def receive_rows(
+    request: Request, sets: dict[ShardedTable, WorkingSet], *, asynchronous: bool
+) -> None:
+    """Answers the other ranks, and points this rank's slots at their answers."""
+    channel, tables = request.channel, request.tables
+    views = [sets[table].view for table in tables]
+    try:
+        transfer = _exchange_rows(
+            channel, tables, request.owed_keys, request.owed_WT, request.asked_WT, asynchronous
+        )
+    except BaseException:
+        for view, first_slot in zip(views, request.first_slots, strict=True):
+            view.routed = min(view.routed, first_slot)  # these slots have no rows: ask again
+        raise
+    kernels.exchange.point(views, request.asked_WT, request.order, transfer.received)
+    asked = request.asked_WT.sum(0).tolist()
+    for table, first_slot, count in zip(tables, request.first_slots, asked, strict=True):
+        working_set = sets[table]
+        working_set.buffers.append(transfer.received)
+        working_set.buffered_rows += count
+        table.counters.bytes_sent += 8 * count
+        if asynchronous:
+            working_set.arriving.append((first_slot, transfer))
+
+
+def locate_own_rows(channel: Channel, sets: list[WorkingSet]) -> None:
+    """Points new slots that this rank owns into its shard, or at first rows. Sends nothing."""
+    views = [working_set.view for working_set in sets]
+    absent = kernels.exchange.locate(views, channel.rank, channel.size)
+    if any(absent):
+        floats = sum(count * s.dim for count, s in zip(absent, sets, strict=True))
+        buffer = allocate(floats, torch.float32)
+        kernels.exchange.initialise(views, buffer)
+        for count, working_set in zip(absent, sets, strict=True):
+            working_set.buffers.append(buffer)
+            working_set.buffered_rows += count
+    for view in views:
+        view.located = view.size
+
+
+def serve_until_all_join(channel: Channel) -> None:
+    """Answers the lookups of other ranks until they, too, have called this."""
+    while (agreed := channel.agree(JOINED)).joined < channel.size:
+        if agreed.volume == 0:
+            continue
+        columns = agreed.counts_WT.sum(0).nonzero()[:, 0]
+        owed_WT = agreed.counts_WT[:, columns].contiguous()
+        nothing_WT = torch.zeros_like(owed_WT)
+        keys = _exchange_keys(channel, allocate(0, torch.int64), nothing_WT, owed_WT)
+        tables = [channel.tables[column] for column in columns.tolist()]
+        _exchange_rows(channel, tables, keys, owed_WT, nothing_WT, asynchronous=False)
+
+
+def _exchange_keys(channel: Channel, keys: Tensor, asked_WT: Tensor, owed_WT: Tensor) -> Tensor:
+    return channel.all_to_all(keys, asked_WT.sum(1).tolist(), owed_WT.sum(1).tolist()).received
+
+
+def _exchange_rows(
+    channel: Channel,
+    tables: list[ShardedTable],
+    owed_keys: Tensor,
+    owed_WT: Tensor,
+    asked_WT: Tensor,
+    asynchronous: bool,
+) -> Transfer:
+    dims_T = owed_WT.new_tensor([table.dim for table in tables])
+    floats_WT = owed_WT * dims_T
+    sent = floats_WT.sum(1).tolist()
+    rows = allocate(sum(sent), torch.float32)
+    kernels.exchange.serve([table.shard.view for table in tables], owed_WT, owed_keys, rows)
+    for table, floats in zip(tables, floats_WT.sum(0).tolist(), strict=True):
+        table.counters.bytes_sent += 4 * floats
+    expected = (asked_WT * dims_T).sum(1).tolist()
+    return channel.all_to_all(rows, sent, expected, asynchronous=asynchronous)

@@ -1,0 +1,171 @@
+"""One lookup of any number of features: slots and rows in forward, local sums in backward."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from megatron_dynemb import kernels
+from megatron_dynemb.errors import TableError, table_error
+from megatron_dynemb.parallel import fetch, gradients
+from megatron_dynemb.parallel.channel import Channel, Header
+from megatron_dynemb.parallel.sharded_table import ShardedTable
+from megatron_dynemb.parallel.working_set import WorkingSet
+
+
+class Query(NamedTuple):
+    """One feature's input. Tensors are contiguous, on the CPU, and int64 or float32."""
+
+    table: ShardedTable
+    ids: Tensor
+    pooling: str = "none"
+    offsets: Tensor | None = None
+    num_bags: int = 0
+    weights: Tensor | None = None
+    padding: int | None = None
+    trains: bool = False
+    split_over_tp: bool = False
+    feature: str | None = None
+
+
+class Lookup:
+    """Making one is collective over the tables' shard group. It changes no table.
+
+    `keep_rows` keeps the rows readable until backward, for the gradient of weights. With
+    `prefetch`, it returns while rows are still arriving.
+    """
+
+    def __init__(
+        self,
+        channel: Channel,
+        what: str,
+        queries: Sequence[Query],
+        *,
+        keep_rows: bool = False,
+        prefetch: bool = False,
+    ) -> None:
+        self._queries = queries
+        training = list(dict.fromkeys(query.table for query in queries if query.trains))
+        bounded = [table for table in training if table.sums is not table.working]
+        while True:
+            header = Header(joinable=not prefetch, full=any(table.is_full for table in bounded))
+            with channel.sharing_errors(what):
+                self._sets = self._choose_sets(training, keep_rows)
+                sizes = [table.working.view.size for table in training]
+                self._features = assign_slots(queries, self._sets)
+                if not keep_rows and channel.size > 1:
+                    self._borrow_rows()
+            try:
+                request = fetch.request_rows(channel, what, self._sets, header)
+                break
+            except fetch.WorkingSetFull:
+                gradients.send_to_owners("freeing the working set", bounded)
+                for table in bounded:
+                    table.replace_working_set()
+        if request is not None:
+            fetch.receive_rows(request, self._sets, asynchronous=prefetch)
+        fetch.locate_own_rows(channel, list(self._sets.values()))
+
+        self._epochs = {table: table.epoch for table in self._sets}
+        self._rows = [s.buffers for s in self._sets.values()] if keep_rows else None
+        for table, size in zip(training, sizes, strict=True):
+            table.counters.distinct_ids += table.working.view.size - size
+        if not prefetch:
+            self._wait_for_rows()
+
+    def _choose_sets(
+        self, training: list[ShardedTable], keep_rows: bool
+    ) -> dict[ShardedTable, WorkingSet]:
+        sets = {table: table.working for table in training}
+        for query in self._queries:
+            table = query.table
+            if table not in sets:
+                table.scratch.clear()
+                sets[table] = WorkingSet(table.shard) if keep_rows else table.scratch
+        return sets
+
+    def _borrow_rows(self) -> None:
+        """A lookup that trains nothing need not fetch what the step has fetched already."""
+        for table, working_set in self._sets.items():
+            if working_set is not table.working:
+                table.working.wait(kernels.exchange.borrow(working_set.view, table.working.view))
+
+    def _wait_for_rows(self) -> None:
+        for i, query in enumerate(self._queries):
+            if query.trains:
+                table = query.table
+                table.finalized = False
+                table.counters.ids += query.ids.numel()
+                if table.working.arriving:
+                    table.working.wait(self._features.last_slot(i))
+
+    def pool(self, outputs: Sequence[Tensor]) -> None:
+        """Fills one float32 output for each query."""
+        self._features.pool(outputs)
+
+    def check_open(self) -> None:
+        for table, epoch in self._epochs.items():
+            if table.epoch != epoch:
+                raise table_error(
+                    table.name,
+                    "backward reached a lookup from before the last optimizer step, write, erase "
+                    "or load. Run backward before those, or run the forward again",
+                )
+
+    def weight_gradients(self, feature: int, grad: Tensor) -> Tensor:
+        return self._features.weight_gradients(feature, grad, self._queries[feature].ids.numel())
+
+    def accumulate(self, grads: Sequence[Tensor | None]) -> list[ShardedTable]:
+        """Adds the outputs' gradients into the slots, sending nothing. Returns their tables."""
+        moved: dict[ShardedTable, int] = {}  # ids whose slots were freed since the forward
+        counted: list[Tensor | None] = []
+        for query, grad in zip(self._queries, grads, strict=True):
+            table = query.table
+            if grad is not None and query.trains:
+                freed = self._sets[table] is not table.working
+                moved[table] = moved.get(table, 0) + (query.ids.numel() if freed else 0)
+                # Every tensor-parallel rank has this same gradient, and it must count once.
+                repeated = not query.split_over_tp and table.placement.tp_rank > 0
+                counted.append(None if repeated else grad)
+            else:
+                counted.append(None)
+        for table, new_slots in moved.items():
+            table.reopen()
+            table.has_gradient = True
+            table.working.reserve_gradients(new_slots)
+        self._features.accumulate(counted, [q.table.working.view for q in self._queries])
+        return list(moved)
+
+
+def assign_slots(
+    queries: Sequence[Query], sets: dict[ShardedTable, WorkingSet]
+) -> kernels.Features:
+    """Checks the offsets, then gives every id a slot in its table's set."""
+    features = kernels.Features()
+    new_slots = dict.fromkeys(sets, 0)
+    for table, ids, pooling, offsets, num_bags, weights, padding, *_ in queries:
+        features.add(sets[table].view, ids, pooling, offsets, num_bags, weights, padding)
+        new_slots[table] += ids.numel()
+    if bad := features.find_bad_offset():
+        raise _offset_error(queries[bad[0]], bad[1])
+    for table, count in new_slots.items():
+        sets[table].reserve(count)
+    features.assign()
+    return features
+
+
+def input_error(table: ShardedTable, feature: str | None, problem: str) -> TableError:
+    return table_error(table.name, problem if feature is None else f"in {feature!r}, {problem}")
+
+
+def _offset_error(query: Query, at: int) -> TableError:
+    assert query.offsets is not None
+    offset, num_ids = int(query.offsets[at]), query.ids.numel()
+    if at == 0:
+        problem = f"offsets must start at 0, not {offset}"
+    elif offset > num_ids:
+        problem = f"offsets[{at}] is {offset}, past the end of the {num_ids} ids"
+    else:
+        before = int(query.offsets[at - 1])
+        problem = f"offsets must not decrease, but offsets[{at}] is {offset}, after {before}"
+    return input_error(query.table, query.feature, problem)

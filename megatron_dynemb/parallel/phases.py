@@ -1,0 +1,32 @@
+"""Marks the phases of a step for torch's profiler and Megatron's timers."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, Literal
+
+import torch
+
+from megatron_dynemb.parallel.sharded_table import ShardedTable
+
+Phase = Literal["lookup", "accumulate", "exchange", "update"]
+
+_UNMARKED = nullcontext()
+
+
+def phase(name: Phase, table: ShardedTable) -> AbstractContextManager[None]:
+    """A range and a timer called `dynemb-<name>`. Next to free when neither is on."""
+    timers = table.timers()
+    if timers is None and not torch.autograd._profiler_enabled():
+        return _UNMARKED
+    return _marked(f"dynemb-{name}", timers)
+
+
+@contextmanager
+def _marked(name: str, timers: Any) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(torch.profiler.record_function(name))
+        if timers is not None:
+            timer = timers(name, log_level=1)
+            timer.start()
+            stack.callback(timer.stop)
+        yield

@@ -1,0 +1,117 @@
+"""The keys that a rank has met in one step, where their rows are, and their gradients."""
+
+import torch
+from torch import Tensor
+
+from megatron_dynemb import kernels
+from megatron_dynemb.errors import table_error
+from megatron_dynemb.parallel.channel import Transfer
+from megatron_dynemb.store import Shard, allocate
+
+MAX_SLOTS = 2**31 - 1
+_LAST_EPOCH = 2**32 - 1
+_SLOT_ARRAYS = {
+    "keys": torch.int64,
+    "rows": torch.int64,
+    "addresses": torch.int64,
+    "uses": torch.int32,
+}
+_SLOT_BYTES = sum(dtype.itemsize for dtype in _SLOT_ARRAYS.values()) + 2 * 16  # and 2 map entries
+
+
+class WorkingSet:
+    """One slot for each distinct key. Its memory is kept from step to step.
+
+    A slot holds the address of its row. That is in the shard if this rank stores the key, since
+    nothing moves before the step, and otherwise in one of `buffers`.
+    """
+
+    def __init__(self, shard: Shard) -> None:
+        self.name, self.dim = shard.name, shard.weights.width
+        self.view = kernels.exchange.new_view(shard.view)
+        self.buffers: list[Tensor] = []
+        self.buffered_rows = 0
+        self.arriving: list[tuple[int, Transfer]] = []  # with the first slot that waits for it
+        self._arrays: dict[str, Tensor] = {}
+        self._capacity = self._gradient_capacity = 0
+        self._sums = allocate((0, self.dim), torch.float32)
+        self.reserve(64)
+
+    def __len__(self) -> int:
+        return self.view.size
+
+    @property
+    def keys(self) -> Tensor:
+        return self._arrays["keys"][: len(self)]
+
+    @property
+    def nbytes(self) -> int:
+        """The slots in use, their gradients, and the rows that were copied for them."""
+        return len(self) * _SLOT_BYTES + (len(self) + self.buffered_rows) * self.dim * 4
+
+    def reserve(self, new_slots: int) -> None:
+        size = self.view.size
+        if size + new_slots <= self._capacity:
+            return
+        if size + new_slots > MAX_SLOTS:
+            raise table_error(self.name, f"a rank looks up at most {MAX_SLOTS:,} keys in a step")
+        capacity = 1 << (size + new_slots - 1).bit_length()
+        entries = allocate((2 * capacity, 2), torch.int64).zero_()
+        arrays = {name: allocate(capacity, dtype) for name, dtype in _SLOT_ARRAYS.items()}
+        for name, array in arrays.items():
+            if size:
+                array[:size] = self._arrays[name][:size]
+            setattr(self.view, name, array.data_ptr())
+        self._arrays, self._entries, self._capacity = arrays, entries, capacity
+        self.view.entries, self.view.num_entries = entries.data_ptr(), len(entries)
+        kernels.exchange.remap(self.view)
+
+    def reserve_gradients(self, new_slots: int = 0) -> None:
+        """Makes room for a gradient in every slot, and in `new_slots` more."""
+        self.reserve(new_slots)
+        needed = self.view.size + new_slots
+        if needed > self._gradient_capacity:
+            sums = allocate((needed + needed // 2, self.dim), torch.float32)
+            used = min(self.view.size, self._gradient_capacity)
+            sums[:used] = self._sums[:used]
+            self._use_sums(sums)
+
+    def _use_sums(self, sums: Tensor) -> None:
+        self._sums, self._gradient_capacity = sums, len(sums)
+        self.view.sums = sums.data_ptr()
+
+    def wait(self, last_slot: int = MAX_SLOTS) -> None:
+        """Waits for the rows of all slots up to `last_slot`."""
+        for first_slot, transfer in self.arriving:
+            if first_slot <= last_slot:
+                transfer.wait()
+        self.arriving = [entry for entry in self.arriving if entry[0] > last_slot]
+
+    def gradient(self) -> tuple[Tensor, Tensor]:
+        """The touched keys in ascending order, and a copy of their sums."""
+        slots = self._arrays["uses"][: len(self)].nonzero()[:, 0]
+        keys, order = self.keys[slots].sort()
+        return keys, self._sums[slots[order]]
+
+    def scale_gradients(self, factor: float) -> None:
+        self._sums[: len(self)].mul_(factor)
+
+    def discard_gradients(self) -> None:
+        if self.view.size:
+            self._arrays["uses"][: len(self)].zero_()
+
+    def clear(self) -> None:
+        self.wait()
+        self.buffers, self.buffered_rows = [], 0
+        view = self.view
+        view.size = view.routed = view.located = 0
+        if view.epoch == _LAST_EPOCH:
+            self._entries.zero_()
+        view.epoch = view.epoch % _LAST_EPOCH + 1
+
+    def hand_over(self, successor: "WorkingSet") -> None:
+        """Frees the rows and passes on the gradients' memory. The keys stay, for live graphs."""
+        self.wait()
+        self.buffers, self.buffered_rows = [], 0
+        successor._use_sums(self._sums)
+        self._use_sums(allocate((0, self.dim), torch.float32))

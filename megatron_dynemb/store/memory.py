@@ -1,0 +1,18 @@
+"""Where the memory of shards, working sets and messages comes from."""
+
+import torch
+from torch import Tensor
+
+from megatron_dynemb import kernels
+
+_HUGE_PAGE_BYTES = 2 << 20
+
+
+def allocate(size: int | tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Uninitialised host memory, on huge pages where it is large: rows are read at random."""
+    # An inference tensor could not be written to once training resumes.
+    with torch.inference_mode(False):
+        memory = torch.empty(size, dtype=dtype, device="cpu")
+    if memory.nbytes >= _HUGE_PAGE_BYTES:
+        kernels.shard.advise_huge_pages(memory)
+    return memory
