@@ -1,0 +1,17 @@
+"""All the glue to Megatron-Core. Importing this imports Megatron."""
+
+from megatron_dynemb.mcore.attach import attach
+from megatron_dynemb.mcore.cpu import enable_cpu
+from megatron_dynemb.mcore.ddp import DistributedDataParallel
+from megatron_dynemb.mcore.optimizer import get_megatron_optimizer
+from megatron_dynemb.mcore.prefetching import prefetching
+from megatron_dynemb.mcore.pretraining import pretrain
+
+__all__ = [
+    "DistributedDataParallel",
+    "attach",
+    "enable_cpu",
+    "get_megatron_optimizer",
+    "prefetching",
+    "pretrain",
+]

@@ -1,0 +1,81 @@
+"""Runs the gradient exchange inside Megatron's own `finalize_model_grads`."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core import distributed
+from megatron.core.rerun_state_machine import get_rerun_state_machine
+from torch import Tensor
+
+from megatron_dynemb.errors import table_error
+from megatron_dynemb.nn.model import states_of
+from megatron_dynemb.parallel import gradients, step
+from megatron_dynemb.parallel.sharded_table import ShardedTable, by_channel, describe
+
+
+class DistributedDataParallel(distributed.DistributedDataParallel):
+    """Megatron's DDP, with its arguments, which also finalizes, scales and clears table gradients.
+
+    `get_megatron_optimizer` or `attach` must see all of a rank's chunks before training.
+    """
+
+    # Megatron calls these methods once for each chunk, but tables belong to the rank. So `attach`
+    # gives them all to the first chunk, and none to the others.
+    _rank_tables: Sequence[ShardedTable] | None = None
+
+    def finish_grad_sync(self, *args: Any, **kwargs: Any) -> None:
+        """Collective. The sparse exchange travels while the dense reduction runs."""
+        tables = self._attached_tables()
+        complete = gradients.start_finalize(tables)
+        super().finish_grad_sync(*args, **kwargs)
+        complete()
+        if self.ddp_config.check_for_nan_in_grad or self.ddp_config.check_for_large_grads:
+            self._check_gradients(tables)
+
+    def scale_gradients(self, scaling_factor: float | Tensor) -> None:
+        super().scale_gradients(scaling_factor)
+        factor = float(scaling_factor)
+        for table in self._attached_tables():
+            table.grad_scale *= factor
+
+    def zero_grad_buffer(self) -> None:
+        super().zero_grad_buffer()
+        for table in self._rank_tables or ():
+            table.discard_gradients()
+
+    def _attached_tables(self) -> Sequence[ShardedTable]:
+        if self._rank_tables is None:
+            for table in states_of(self.module):
+                raise table_error(
+                    table.name,
+                    "Megatron's optimizer does not step it, so it would stay untrained. Make the "
+                    "optimizer with mcore.get_megatron_optimizer",
+                )
+        return self._rank_tables or ()
+
+    def _check_gradients(self, tables: Sequence[ShardedTable]) -> None:
+        """Megatron's checks of a gradient bucket, on each table. All its ranks see one norm."""
+        machine = get_rerun_state_machine()
+        for channel, group in by_channel(tables):
+            what = describe("gradient check", group)
+            squares = channel.sum(what, step.squared_norms(group), torch.float64)
+            for table, norm in zip(group, torch.tensor(squares).sqrt(), strict=True):
+                # Megatron allows this much for kernels that are not deterministic.
+                validate = partial(machine.validate_result, result=norm, tolerance=0.001)
+                where = f"in the gradient of table {table.name!r}"
+                if self.ddp_config.check_for_nan_in_grad:
+                    validate(rejection_func=torch.isnan, message=f"found NaN {where}", fatal=True)
+                    validate(rejection_func=torch.isinf, message=f"found Inf {where}", fatal=True)
+                if self.ddp_config.check_for_large_grads:
+                    is_large = partial(machine.is_unexpectedly_large, threshold=10, context=where)
+                    message = f"found unexpectedly large values {where}"
+                    validate(rejection_func=is_large, message=message, fatal=False)
+
+
+def extend(chunk: distributed.DistributedDataParallel, tables: Sequence[ShardedTable]) -> None:
+    """Gives a wrapped chunk its tables. One that Megatron wrapped gains the methods above."""
+    if not isinstance(chunk, DistributedDataParallel):
+        chunk.__class__ = type(type(chunk).__name__, (DistributedDataParallel, type(chunk)), {})
+    chunk._rank_tables = tables

@@ -1,0 +1,96 @@
+"""Adds the tables to Megatron's chain of optimizers."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from megatron.core import optimizer as stock
+from megatron.core.optimizer.optimizer import ChainedOptimizer
+from torch import nn
+
+from megatron_dynemb.errors import TableError
+from megatron_dynemb.mcore.attach import attach_checked
+from megatron_dynemb.mcore.sparse_optimizer import SparseOptimizer, resolve_rule
+from megatron_dynemb.nn.model import tables_of
+from megatron_dynemb.nn.table import Table
+
+
+def get_megatron_optimizer(
+    config: stock.OptimizerConfig, model_chunks: list[nn.Module], *args: Any, **kwargs: Any
+) -> ChainedOptimizer:
+    """Megatron's function, with its arguments. The optimizer that it returns steps tables too.
+
+    Tables and dense parameters share one gradient norm, one clip, one overflow check and the
+    scheduler. Collective over all ranks.
+    """
+    call = inspect.signature(stock.get_megatron_optimizer).bind(
+        config, model_chunks, *args, **kwargs
+    )
+    pg_collection = call.arguments.get("pg_collection")
+    names = attach_checked(model_chunks, pg_collection, lambda table: resolve_rule(table, config))
+    dense = stock.get_megatron_optimizer(*call.args, **call.kwargs)
+    if not names:
+        return dense
+    if type(dense) is not ChainedOptimizer:
+        raise TableError(f"table {names[0]!r} cannot be stepped beside a {type(dense).__name__}")
+    return OptimizerWithTables(dense, config, tables_of(model_chunks), names)
+
+
+class OptimizerWithTables(ChainedOptimizer):
+    """The stock chain's children, and the tables last. Megatron's own `step` drives them all.
+
+    Attributes:
+        tables: This rank's tables.
+        table_names: Those of the whole job.
+    """
+
+    def __init__(
+        self, dense: ChainedOptimizer, config: Any, tables: list[Table], table_names: list[str]
+    ) -> None:
+        self.tables, self.table_names = tables, table_names
+        self._dense = dense
+        scalers = [c for c in dense.chained_optimizers if getattr(c, "grad_scaler", None)]
+        self._sparse = SparseOptimizer([t._sharded for t in tables], config, bool(scalers))
+        super().__init__([*dense.chained_optimizers, self._sparse])
+        for child in scalers:
+            # Each child updates its own scaler from this check, and may do so only once a step.
+            check = child._unscale_main_grads_and_check_for_nan
+            child._unscale_main_grads_and_check_for_nan = self._sparse.extend_overflow_check(check)
+
+    def prepare_grads(self) -> bool:
+        self._sparse.measure(float(self.get_loss_scale()))  # before a scaler changes the scale
+        return super().prepare_grads()
+
+    def step(self) -> tuple[bool, Any, Any]:
+        updated, *statistics = super().step()
+        if not updated:
+            self._sparse.skip()
+        return updated, *statistics
+
+    def count_zeros(self) -> float:
+        return self._dense.count_zeros() + self._sparse.count_zeros()
+
+    @property
+    def optimizer(self) -> Any:
+        return self._dense.optimizer
+
+
+def _of_dense_chain(name: str) -> Callable[..., Any]:
+    def method(self: OptimizerWithTables, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._dense, name)(*args, **kwargs)
+
+    return method
+
+
+# A second child would rename the dense state, so the stock chain keeps answering for it.
+for _name in (
+    "state_dict",
+    "load_state_dict",
+    "sharded_state_dict",
+    "save_parameter_state",
+    "load_parameter_state",
+    "reload_model_params",
+    "offload_to_cpu",
+    "restore_from_cpu",
+):
+    setattr(OptimizerWithTables, _name, _of_dense_chain(_name))
