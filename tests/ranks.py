@@ -1,0 +1,100 @@
+"""Real processes over gloo, kept between tests because starting them takes seconds."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+# Children fork from a server that has done the slow imports, and has run nothing.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "megatron_dynemb.nn"])
+
+
+def _serve(rank, size, store, pipe, group_timeout):
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    timeout = timedelta(seconds=group_timeout)
+    dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
+    with contextlib.suppress(EOFError):
+        while True:
+            task = pipe.recv_bytes()
+            try:
+                function, args, kwargs = pickle.loads(task)
+                reply = pickle.dumps((True, function(*args, **kwargs)))
+            except BaseException:
+                reply = pickle.dumps((False, traceback.format_exc()))
+            pipe.send_bytes(reply)
+
+
+class Ranks:
+    """`size` processes with a default process group."""
+
+    def __init__(self, size, group_timeout=120):
+        self._folder = tempfile.TemporaryDirectory()
+        self._pipes, self._processes = [], []
+        for rank in range(size):
+            ours, theirs = _CONTEXT.Pipe()
+            args = rank, size, f"{self._folder.name}/store", theirs, group_timeout
+            self._processes.append(_CONTEXT.Process(target=_serve, args=args))
+            self._processes[-1].start()
+            self._pipes.append(ours)
+            theirs.close()
+
+    @property
+    def alive(self):
+        return bool(self._processes)
+
+    def run(self, function, *args, timeout=180, may_die=(), **kwargs):
+        """Calls a module-level function on every rank, and returns the results in rank order."""
+        for pipe in self._pipes:
+            pipe.send_bytes(pickle.dumps((function, args, kwargs)))
+        results, waiting = [None] * len(self._pipes), dict(enumerate(self._pipes))
+        deadline = time.monotonic() + timeout
+        while waiting:
+            ready = wait(waiting.values(), max(deadline - time.monotonic(), 0))
+            if not ready:
+                self._fail(f"ranks {list(waiting)} did not finish in {timeout} s")
+            for rank in [rank for rank, pipe in waiting.items() if pipe in ready]:
+                try:
+                    ok, results[rank] = pickle.loads(waiting.pop(rank).recv_bytes())
+                except (EOFError, ConnectionError):
+                    ok, results[rank] = (True, None) if rank in may_die else (False, "it died")
+                if not ok:
+                    self._fail(f"rank {rank} failed:\n{results[rank]}")
+        return results
+
+    def _fail(self, message):
+        self.close()  # the others may be stuck in a collective
+        pytest.fail(message, pytrace=False)
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._processes = []
+        self._folder.cleanup()
+
+
+class RankPools:
+    """One `Ranks` for each size, replaced after a failure."""
+
+    def __init__(self):
+        self._pools = {}
+
+    def __call__(self, size):
+        if size not in self._pools or not self._pools[size].alive:
+            self._pools[size] = Ranks(size)
+        return self._pools[size]
+
+    def close(self):
+        for pool in self._pools.values():
+            pool.close()
