@@ -244,6 +244,7 @@ class _TrainingImportWatcher:
 
 
 def _run_training_loop_on_cpu() -> None:
+    from megatron.core import datasets
     from megatron.training import arguments, initialize, training
 
     # Start-up makes no process groups without a device. Only it is told that there is one.
@@ -257,12 +258,6 @@ def _run_training_loop_on_cpu() -> None:
         set_jit_fusion_options=lambda *args, **kwargs: None,
         warmup_training_kernels=lambda *args, **kwargs: None,
     )
-    if dataset_helpers_are_prebuilt():
+    # Start-up runs make. The wheel ships the dataset helpers built, and no Makefile.
+    if not (Path(datasets.__path__[0]) / "Makefile").exists():
         _replace(initialize, _compile_dependencies=lambda: None)
-
-
-def dataset_helpers_are_prebuilt() -> bool:
-    """Megatron's wheel ships its dataset helpers built, without the Makefile that start-up runs."""
-    from megatron.core import datasets
-
-    return not any((Path(directory) / "Makefile").exists() for directory in datasets.__path__)

@@ -246,6 +246,18 @@ def timer_log():
     return "\n".join(lines)
 
 
+def random_draws():
+    """Each tensor-parallel rank's draw inside Megatron's fork of the generator, and after it."""
+    from megatron.core import tensor_parallel
+
+    tensor_parallel.model_parallel_cuda_manual_seed(7, tp_rank=dist.get_rank())
+    with tensor_parallel.get_cuda_rng_tracker().fork():
+        inside = torch.rand(()).item()
+    draws = [None, None]
+    dist.all_gather_object(draws, [inside, torch.rand(()).item()])
+    return draws
+
+
 def nan_error():
     try:
         train(LAYOUTS["check_for_nan_in_grad"], step=poisoned_forward_step)
@@ -272,6 +284,7 @@ def run_rank(rank, directory):
     results = {name: train(layout) for name, layout in {**REFERENCES, **LAYOUTS}.items()}
     huge_scale = {**FP16, "initial_loss_scale": 2.0**30, "hysteresis": 1}
     results["overflow"] = train(Layout(model=FP16, optimizer=huge_scale))
+    results["draws"] = random_draws()
     results["timers"] = timer_log()
     results["compiled_frames"] = counters["frames"]["total"]
     results["nan"] = nan_error()
@@ -314,6 +327,12 @@ def test_fp16_overflow_skips_the_step(results):
 
 def test_nan_gradient_is_reported(results):
     assert "found NaN in local grad norm" in results["nan"]
+
+
+def test_forked_generator_differs_by_rank_and_leaves_the_shared_one_alone(results):
+    inside, after = zip(*results["draws"], strict=True)
+    assert inside[0] != inside[1]
+    assert set(after) == {torch.rand((), generator=torch.Generator().manual_seed(7)).item()}
 
 
 def test_timers_are_logged(results):
