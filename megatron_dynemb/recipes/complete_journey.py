@@ -2,6 +2,7 @@
 
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow.parquet
@@ -34,7 +35,7 @@ def load() -> Baskets:
     with pyarrow.parquet.ParquetFile(transactions_path()) as file:
         table = file.read(columns=list(_COLUMNS.values()))
     # DLPack, because pyarrow's own conversion to numpy imports pandas.
-    events = {}
+    events: dict[str, Any] = {}
     for role, name in _COLUMNS.items():
         column = table[name].combine_chunks()
         if role == "seconds":

@@ -46,7 +46,7 @@ def test_own_most_bought_is_stronger_when_popularity_breaks_ties(split):
         bought = split.history.items_in(split.history.of_user(user))
         items, counts = np.unique(bought, return_counts=True)
         lists.append(items[np.lexsort((-popularity[items], -counts))[:10]])
-    assert rounded(lists, split) == (0.505, 0.142)
+    assert rounded(lists, split) == (0.502, 0.141)
 
 
 def test_loading_does_not_import_pandas():

@@ -1,0 +1,44 @@
+"""The `dynemb` command. Each subcommand is a module with `add_arguments` and `run`.
+
+Those modules import torch and Megatron only inside functions, so help and errors come at once.
+"""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from megatron_dynemb.cli import doctor, train
+from megatron_dynemb.cli.failure import CommandError
+
+_COMMANDS = {"train": train, "doctor": doctor}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see `{self.prog} --help`)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand and return its exit status."""
+    # No abbreviations: a flag added later could make a working one ambiguous.
+    parser = _Parser(
+        prog="dynemb", description="Sharded embedding tables for Megatron-Core.", allow_abbrev=False
+    )
+    commands = parser.add_subparsers(dest="command", title="commands", required=True)
+    for name, module in _COMMANDS.items():
+        module.add_arguments(
+            commands.add_parser(
+                name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+            )
+        )
+    arguments = parser.parse_args(argv)
+    try:
+        return _COMMANDS[arguments.command].run(arguments)
+    except CommandError as error:
+        print(f"dynemb {arguments.command}: error: {error}", file=sys.stderr)
+        return error.status
+    except KeyboardInterrupt:
+        print(f"dynemb {arguments.command}: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
