@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch.distributed as dist
 from torch import nn
@@ -16,7 +17,7 @@ Model = nn.Module | Sequence[nn.Module]  # a module, or a rank's chunks of a pip
 
 def tables_of(model: Model) -> list[Table]:
     """One table for each name in the model, sorted by name."""
-    chunks = model if isinstance(model, list | tuple) else [model]
+    chunks: Sequence[Any] = model if isinstance(model, list | tuple) else [model]
     for chunk in chunks:
         if not isinstance(chunk, nn.Module):
             raise TableError(

@@ -1,7 +1,7 @@
 """The table that users make, share between modules, and read or write by key."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import torch
@@ -113,13 +113,15 @@ class Table(nn.Module):
         """Totals over the ranks, which is collective, or with `local` this rank's own."""
         table = self._sharded
         table.note_peak()
-        *totals, peak = len(table.shard), table.shard.nbytes, *astuple(table.counters)
+        totals = {"rows": len(table.shard), "bytes": table.shard.nbytes, **asdict(table.counters)}
         if not local:
             channel = table.placement.channel
+            peak = totals.pop("working_set_peak_bytes")
             peaks = [peak * (rank == channel.rank) for rank in range(channel.size)]
-            summed = channel.sum(describe("stats", [table]), totals + peaks, torch.int64)
-            totals, peak = summed[: len(totals)], max(summed[len(totals) :])
-        return TableStats(**dict(zip(TableStats.__annotations__, [*totals, peak], strict=True)))
+            sums = channel.sum(describe("stats", [table]), [*totals.values(), *peaks], torch.int64)
+            peak = max(sums[len(totals) :])
+            totals = dict(zip(totals, sums, strict=False), working_set_peak_bytes=peak)
+        return TableStats(**totals)
 
     def local_rows(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Copies of this rank's `(keys, rows)`, in batches and in no order. Sends nothing."""

@@ -118,5 +118,5 @@ def _channel(ranks: Ranks, timeout: timedelta) -> Channel | None:
         count = 2 if len(ranks) > 1 else 0
         groups = [dist.new_group(list(ranks), timeout, backend="gloo") for _ in range(count)]
         member = dist.get_rank() in ranks
-        known[ranks] = Channel(ranks, ranks.index(dist.get_rank()), groups) if member else None
+        known[ranks] = Channel(ranks, ranks.index(dist.get_rank()), *groups) if member else None
     return known[ranks]

@@ -74,10 +74,12 @@ def _tag(what: str) -> int:
 class Channel:
     """Collectives over `ranks`. With one rank nothing is sent, and no process group is needed."""
 
-    def __init__(self, ranks: Sequence[int] = (0,), rank: int = 0, groups: Sequence[Any] = ()):
+    def __init__(
+        self, ranks: Sequence[int] = (0,), rank: int = 0, group: Any = None, bulk_group: Any = None
+    ) -> None:
         self.ranks, self.rank, self.size = tuple(ranks), rank, len(ranks)
         # Long asynchronous messages have a group of their own, so handshakes need not queue.
-        self._group, self._bulk_group = groups or (None, None)
+        self._group, self._bulk_group = group, bulk_group
         self._what = ""
         self.tables: WeakValueDictionary[int, ShardedTable] = WeakValueDictionary()
         self.num_columns = 0

@@ -1,0 +1,76 @@
+"""No hang: ranks that disagree all raise, and a rank that dies ends the job."""
+
+import contextlib
+import os
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import megatron_dynemb as de
+from tests.probes import error_of, ids, zero_table
+from tests.ranks import Ranks
+
+
+def _define(difference):
+    options = {"name": "t", "dim": 4} | (difference if dist.get_rank() == 2 else {})
+    return error_of(de.EmbeddingOptimizer, de.Embedding(de.Table(**options)))
+
+
+@pytest.mark.parametrize(
+    ("difference", "text"),
+    [
+        ({"dim": 5}, "table 't': ranks 0 and 2 define it with dim=4 and dim=5"),
+        ({"seed": 1}, "seed=0 and seed=1"),
+        ({"optimizer": de.SGD()}, "optimizer=None and optimizer=SGD("),
+        ({"name": "u"}, "table 't': rank 0 has it and rank 2 does not"),
+    ],
+)
+def test_different_definitions(ranks, difference, text):
+    for message in ranks(3).run(_define, difference):
+        assert text in message
+
+
+def _diverge(other):
+    (table, embedding, optimizer), (_, second, _) = zero_table(name="a"), zero_table(name="b")
+    others = {
+        "lookup of table 'b'": lambda: second(ids(1)),
+        "lookup of table 'a' (no grad)": torch.no_grad()(lambda: embedding(ids(1))),
+        "finalize of table 'a'": optimizer.step,
+        "num_rows of table 'a'": table.num_rows,
+        "write of table 'a'": lambda: table.write(ids(1), torch.ones(1, 2)),
+    }
+    message = error_of(others[other] if dist.get_rank() == 1 else lambda: embedding(ids(1, 2, 3)))
+    return message, embedding(ids(1, 2, 3)).tolist()
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        "lookup of table 'b'",
+        "lookup of table 'a' (no grad)",
+        "finalize of table 'a'",
+        "num_rows of table 'a'",
+        "write of table 'a'",
+    ],
+)
+def test_different_operations(ranks, other):
+    for message, rows in ranks(3).run(_diverge, other):
+        assert f"ranks 0, 2 reached lookup of table 'a'; rank 1 reached {other}." in message
+        assert rows == [[0, 0]] * 3
+
+
+def _lose_rank_one(how):
+    _, embedding, _ = zero_table()
+    if dist.get_rank() == 0:
+        return error_of(embedding, ids(1))
+    return os._exit(1) if how == "dies" else time.sleep(7)
+
+
+@pytest.mark.parametrize("how", ["dies", "stalls"])
+def test_a_lost_rank_ends_the_others_within_the_groups_timeout(how):
+    with contextlib.closing(Ranks(2, group_timeout=5)) as pair:
+        message, _ = pair.run(_lose_rank_one, how, may_die=[1], timeout=60)
+    assert "lookup of table 't': another rank has died or never arrived" in message
+    assert how == "dies" or "Timed out" in message

@@ -1,0 +1,84 @@
+"""Small pieces that many tests use: a one-table model, errors as values, and a log of traffic."""
+
+import contextlib
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import megatron_dynemb as de
+
+
+def zero_table(dim=2, *, name="t", lr=1.0, **options):
+    """An embedding whose rows start at zero under SGD, so a row is minus its summed gradient."""
+    table = de.Table(name, dim, init=de.Constant(), optimizer=de.SGD(lr=lr), **options)
+    embedding = de.Embedding(table)
+    return table, embedding, de.EmbeddingOptimizer(embedding)
+
+
+def ids(*keys):
+    return torch.tensor(keys, dtype=torch.int64)
+
+
+def first_column(table, *keys):
+    return table.read(ids(*keys))[:, 0].tolist()
+
+
+def error_of(function, *args, **kwargs):
+    """The message of the `TableError` that the call raises, or None."""
+    try:
+        function(*args, **kwargs)
+    except de.TableError as error:
+        return str(error)
+    return None
+
+
+class Collective(NamedTuple):
+    kind: str  # "handshake", "keys", "rows", "gradients", or the name of another operation
+    sent_bytes: int
+
+
+class _Log(TorchDispatchMode):
+    """Listens at torch's dispatcher, which every collective of every process group passes."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.c10d.alltoall_base_.default:
+            message, splits = args[1], args[4]
+            kinds = {torch.int64: "keys", torch.float32: "rows", torch.uint8: "gradients"}
+            kind = kinds.get(message.dtype, str(message.dtype)) if splits else "handshake"
+            self.calls.append(Collective(kind, message.nbytes))
+        elif op.namespace == "c10d":
+            self.calls.append(Collective(op.__name__, 0))
+        return op(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def traffic():
+    """Yields a list that gains an entry for each collective."""
+    with _Log() as log:
+        yield log.calls
+
+
+def kinds(calls):
+    return [call.kind for call in calls]
+
+
+@contextlib.contextmanager
+def asynchronous_transfers():
+    """Yields the asynchronous transfers started in the block, each noting when it is waited for."""
+    real, started = dist.all_to_all_single, []
+
+    def all_to_all(*args, **kwargs):
+        work = real(*args, **kwargs)
+        if work is not None:
+            started.append(work := mock.Mock(wraps=work))
+        return work
+
+    with mock.patch.object(dist, "all_to_all_single", all_to_all):
+        yield started
