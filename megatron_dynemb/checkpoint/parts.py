@@ -1,0 +1,182 @@
+"""One file of a checkpoint: safetensors, written and read in blocks that each have a checksum.
+
+The safetensors library takes all tensors at once and maps whole files, so its layout is written
+here. Reading parses nothing: the manifest gives the planes, and so every offset.
+"""
+
+import json
+import math
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_dynemb.errors import TableError
+from megatron_dynemb.parallel.saved_table import Records
+
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class Plane(NamedTuple):
+    """A tensor with one item of `shape` for each row of a file."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+    def empty(self, rows: int) -> Tensor:
+        return torch.empty((rows, *self.shape), dtype=DTYPES[self.dtype], device="cpu")
+
+
+class Part(NamedTuple):
+    file: str
+    rows: int
+    block_rows: int
+    bytes: int
+    crc32: int
+    """Of all that precedes the planes: the header and the blocks' checksums."""
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.rows // self.block_rows)
+
+    def rows_in(self, block: int) -> int:
+        return min(self.block_rows, self.rows - block * self.block_rows)
+
+
+def planes_of(records: Mapping[str, Tensor]) -> tuple[Plane, ...]:
+    """In the order of a file: the widest types first, which keeps every plane aligned."""
+    for name, tensor in records.items():
+        if tensor.dtype not in _DTYPE_NAMES:
+            raise TableError(f"{name!r} is of {tensor.dtype}, which a checkpoint cannot hold")
+    names = sorted(records, key=lambda name: (-records[name].dtype.itemsize, name))
+    return tuple(Plane(n, _DTYPE_NAMES[records[n].dtype], (*records[n].shape[1:],)) for n in names)
+
+
+def damaged(path: Path, problem: str) -> TableError:
+    return TableError(f"checkpoint file {str(path)!r} {problem}")
+
+
+@contextmanager
+def opened(path: Path, mode: str) -> Iterator[BinaryIO]:
+    """A file whose errors name it. One that is written is on the disk when the block ends."""
+    try:
+        file: Any
+        with open(path, mode) as file:
+            yield file
+            if mode != "rb":
+                file.flush()
+                os.fsync(file.fileno())
+    except OSError as error:
+        verb = "read" if mode == "rb" else "written"
+        raise damaged(path, f"cannot be {verb}: {error.strerror or error}") from error
+
+
+def check_size(path: Path, file: BinaryIO, expected: int) -> None:
+    if (found := os.fstat(file.fileno()).st_size) != expected:
+        raise damaged(path, f"has {found:,} bytes, not the {expected:,} that were saved")
+
+
+def bytes_of(tensor: Tensor) -> Any:
+    """The memory of a contiguous host tensor, and a copy of any other."""
+    flat = tensor.detach().cpu().contiguous().view(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
+
+
+def write_part(
+    path: Path, planes: Sequence[Plane], rows: int, block_rows: int, blocks: Iterable[Records]
+) -> Part:
+    """Every block but the last has `block_rows` rows."""
+    checksums = np.zeros((-(-rows // block_rows), len(planes)), "<i8")
+    header = _header(planes, rows, len(checksums))
+    with opened(path, "xb") as file:
+        starts = _starts(planes, rows, len(header) + checksums.nbytes)
+        for index, (sums, block) in enumerate(zip(checksums, blocks, strict=True)):
+            for column, plane in enumerate(planes):
+                data = bytes_of(block[plane.name])
+                file.seek(starts[column] + index * block_rows * plane.row_bytes)
+                file.write(data)
+                sums[column] = zlib.crc32(data)
+        prefix = header + checksums.tobytes()
+        file.seek(0)
+        file.write(prefix)
+    return Part(path.name, rows, block_rows, starts[-1], zlib.crc32(prefix))
+
+
+def read_part(
+    folder: Path,
+    part: Part,
+    planes: Sequence[Plane],
+    blocks: Iterable[int],
+    names: Sequence[str] | None = None,
+) -> Iterator[Records]:
+    """Each block after its check. Planes that are not named are not read."""
+    path = folder / part.file
+    with opened(path, "rb") as file:
+        check_size(path, file, part.bytes)
+        prefix = file.read(part.bytes - part.rows * sum(plane.row_bytes for plane in planes))
+        if zlib.crc32(prefix) != part.crc32:
+            raise damaged(path, "is damaged: its header does not match its checksum")
+        count = part.blocks * len(planes)
+        checksums = np.frombuffer(prefix, "<i8", count, len(prefix) - 8 * count)
+        starts = _starts(planes, part.rows, len(prefix))
+        for block in blocks:
+            records, first = {}, block * part.block_rows
+            for column, plane in enumerate(planes):
+                if names is None or plane.name in names:
+                    records[plane.name] = plane.empty(part.rows_in(block))
+                    data = bytes_of(records[plane.name])
+                    file.seek(starts[column] + first * plane.row_bytes)
+                    whole = file.readinto(data) == len(data)  # type: ignore[attr-defined]
+                    if not whole or zlib.crc32(data) != checksums[block * len(planes) + column]:
+                        where = f"{plane.name!r} from row {first:,} on"
+                        raise damaged(path, f"is damaged: {where} does not match its checksum")
+            yield records
+
+
+def _starts(planes: Sequence[Plane], rows: int, first: int) -> list[int]:
+    """Where each plane begins, and where the last one ends."""
+    starts = [first]
+    for plane in planes:
+        starts.append(starts[-1] + rows * plane.row_bytes)
+    return starts
+
+
+def _header(planes: Sequence[Plane], rows: int, blocks: int) -> bytes:
+    starts = _starts(planes, rows, 8 * blocks * len(planes))
+    shape = [blocks, len(planes)]
+    entries = {"crc32": {"dtype": "I64", "shape": shape, "data_offsets": [0, starts[0]]}}
+    for column, plane in enumerate(planes):
+        shape, offsets = [rows, *plane.shape], starts[column : column + 2]
+        entries[plane.name] = {"dtype": plane.dtype, "shape": shape, "data_offsets": offsets}
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

@@ -1,0 +1,133 @@
+"""Reads the tables of a checkpoint, in one process and without process groups."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from megatron_dynemb.checkpoint import manifest
+from megatron_dynemb.checkpoint.parts import Part, Plane, damaged, opened, read_part
+from megatron_dynemb.errors import TableError, table_error
+from megatron_dynemb.parallel.saved_table import SECTIONS, Records, SavedTable
+
+MEGATRON_SUBFOLDER = "tables"
+"""Where the tables are within the folder of one of Megatron's iterations."""
+_MEGATRON_TRACKER = "latest_checkpointed_iteration.txt"
+_FILE_NAME = re.compile(r"\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class Section:
+    """Records with the same planes, in files."""
+
+    planes: tuple[Plane, ...] = ()
+    parts: tuple[Part, ...] = ()
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts)
+
+    def to_json(self) -> dict[str, Any]:
+        planes, parts = [p._asdict() for p in self.planes], [p._asdict() for p in self.parts]
+        return {"planes": planes, "parts": parts}
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> Self:
+        planes = tuple(Plane(p["name"], p["dtype"], tuple(p["shape"])) for p in fields["planes"])
+        parts = tuple(Part(**part) for part in fields["parts"])
+        row_bytes = sum(plane.row_bytes for plane in planes)
+        for part in parts:
+            if not _FILE_NAME.fullmatch(part.file) or part.rows < 0 or part.block_rows < 1:
+                raise ValueError(f"no file can be {part}")
+            if part.rows * row_bytes + 8 * part.blocks * len(planes) >= part.bytes:
+                raise ValueError(f"the rows do not fit in {part}")
+        return cls(planes, parts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredTable:
+    """One table of a checkpoint."""
+
+    saved: SavedTable
+    sections: dict[str, Section]
+    """By the names in `SECTIONS`. A job writes one part of each for each rank."""
+    folder: Path
+
+    @property
+    def rows(self) -> int:
+        return self.sections["rows"].rows
+
+    @property
+    def bytes(self) -> int:
+        return sum(part.bytes for section in self.sections.values() for part in section.parts)
+
+    def batches(
+        self, section: str = "rows", planes: Sequence[str] | None = None
+    ) -> Iterator[Records]:
+        """All records, each key once and in no order, in verified batches of a few megabytes."""
+        stored = self.sections[section]
+        for part in stored.parts:
+            yield from read_part(self.folder, part, stored.planes, range(part.blocks), planes)
+
+    def to_json(self) -> dict[str, Any]:
+        sections = {name: section.to_json() for name, section in self.sections.items()}
+        return {"table": asdict(self.saved), "sections": sections}
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any], folder: Path) -> Self:
+        sections = {name: Section.parse(fields["sections"][name]) for name in SECTIONS}
+        return cls(saved=SavedTable.parse(fields["table"]), sections=sections, folder=folder)
+
+
+class Checkpoint:
+    """An open checkpoint. Only its manifest has been read.
+
+    Args:
+        path: A folder that `de.save` or `mcore.save` wrote, the `--save` folder of
+            `mcore.pretrain` for its latest iteration, or the folder of one iteration.
+
+    Attributes:
+        ranks: The size of the job that saved it.
+        tables: By name, sorted.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = _locate(Path(path))
+        self.content = content = manifest.read(self.path)
+        try:
+            if not manifest.DATA_FOLDER.fullmatch(content["data"]):
+                raise ValueError(f"{content['data']!r} is no data folder")
+            self.folder: Path = self.path / content["data"]
+            self.ranks: int = content["ranks"]
+            tables = [StoredTable.parse(table, self.folder) for table in content["tables"]]
+            self.tables = {table.saved.name: table for table in tables}
+        except (KeyError, TypeError, ValueError) as error:
+            raise damaged(self.path / manifest.MANIFEST, f"is malformed: {error!r}") from None
+
+    def table(self, name: str) -> StoredTable:
+        if name not in self.tables:
+            held = ", ".join(map(repr, self.tables)) or "no tables"
+            raise table_error(name, f"it is not in checkpoint {str(self.path)!r}, which has {held}")
+        return self.tables[name]
+
+
+def holds_tables(path: Path) -> bool:
+    """Whether a save has been committed in this very folder."""
+    return (path / manifest.MANIFEST).exists()
+
+
+def _locate(path: Path) -> Path:
+    if not path.is_dir():
+        raise TableError(f"there is no checkpoint at {str(path)!r}: it is not a folder")
+    if not holds_tables(path) and (tracker := path / _MEGATRON_TRACKER).exists():
+        with opened(tracker, "rb") as file:
+            latest = file.read(32).strip()
+        if latest != b"release" and not latest.isdigit():
+            raise damaged(tracker, "is damaged: it names no iteration")
+        path /= "release" if latest == b"release" else f"iter_{int(latest):07d}"
+        return path / MEGATRON_SUBFOLDER
+    if not holds_tables(path) and (path / MEGATRON_SUBFOLDER).is_dir():
+        return path / MEGATRON_SUBFOLDER
+    return path

@@ -1,0 +1,136 @@
+"""Writes a checkpoint in one process, from batches of records."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+import numpy as np
+import torch
+
+from megatron_dynemb.checkpoint import manifest
+from megatron_dynemb.checkpoint.parts import Part, Plane, planes_of, write_part
+from megatron_dynemb.checkpoint.reader import Section, StoredTable
+from megatron_dynemb.errors import table_error
+from megatron_dynemb.parallel.saved_table import SECTIONS, Records, SavedTable
+
+BLOCK_BYTES = 2 << 20
+_BLOCKS_IN_A_PART = 32
+
+
+def block_rows_of(planes: Sequence[Plane]) -> int:
+    return max(BLOCK_BYTES // sum(plane.row_bytes for plane in planes), 1)
+
+
+def part_name(table: int, section: str, part: int) -> str:
+    """Tables go by number, since a name is the user's text."""
+    return f"table-{table:04d}-{section}-{part:05d}.safetensors"
+
+
+def check_planes(saved: SavedTable, section: str, planes: Sequence[Plane]) -> None:
+    """Raises unless the section of such a table can have these planes."""
+    integers = {("I64", ())}
+    known: dict[str, set[tuple[str, tuple[int, ...]]]] = {"keys": integers}
+    required = {"keys", "stamps" if section == "deleted" else "weights"}
+    if section == "rows":
+        known["weights"] = {(dtype, (saved.dim,)) for dtype in ("F32", "BF16", "F16")}
+        if saved.optimizer and (width := saved.optimizer.make_rule()._state(saved.dim)[0]):
+            known["state"] = {("F32", (width,))}
+            required.add("state")
+    elif section == "candidates":
+        known["weights"] = {("F32", (1,))}
+    if section != "deleted":
+        known["scores"] = integers
+    if section != "candidates":
+        known["stamps"] = {("I64", ()), ("I32", ())}
+    for plane in planes:
+        if (plane.dtype, plane.shape) not in known.get(plane.name, ()):
+            raise table_error(saved.name, f"its {section} cannot have {plane}")
+    for name in sorted(required - {plane.name for plane in planes}):
+        raise table_error(saved.name, f"its {section} have no {name!r}")
+
+
+class Writer:
+    """`with Writer(path) as writer:` commits at the end of the block, or on an error not at all."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path)
+        self._tables: dict[str, StoredTable] = {}
+
+    def __enter__(self) -> Self:
+        self._data = manifest.begin(self._path)
+        return self
+
+    def add_table(
+        self, saved: SavedTable, rows: Iterable[Records], candidates: Iterable[Records] = ()
+    ) -> StoredTable:
+        """Streams one table. It keeps 8 bytes a row, to refuse a key that comes twice.
+
+        Args:
+            saved: `SavedTable.of(spec, optimizer=SavedOptimizer.of(rule, steps), ...)`.
+            rows: Batches of "keys" and "weights", with "state" if `saved.optimizer` has a rule
+                with state, and optionally "scores". Adam's state is the first moment, then the
+                second.
+            candidates: Batches of "keys", "weights" (the count) and optionally "scores".
+        """
+        if saved.name in self._tables:
+            raise table_error(saved.name, "it is in the checkpoint already")
+        batches = {"rows": rows, "candidates": candidates}
+        sections = {name: self._write(saved, name, batches.get(name, ())) for name in SECTIONS}
+        self._tables[saved.name] = StoredTable(saved=saved, sections=sections, folder=self._data)
+        return self._tables[saved.name]
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        try:
+            if error is None:
+                tables = [self._tables[name].to_json() for name in sorted(self._tables)]
+                manifest.commit(self._data, {"ranks": 1, "tables": tables})
+        finally:
+            manifest.abandon(self._data)
+
+    def _write(self, saved: SavedTable, section: str, batches: Iterable[Records]) -> Section:
+        planes: tuple[Plane, ...] = ()
+        parts: list[Part] = []
+        keys = bytearray()
+        for records in _regrouped(saved, section, batches):
+            planes = planes_of(records)
+            rows, size = len(records["keys"]), block_rows_of(planes)
+            keys += records["keys"].numpy().tobytes()
+            blocks = (
+                {name: plane[begin : begin + size] for name, plane in records.items()}
+                for begin in range(0, rows, size)
+            )
+            path = self._data / part_name(len(self._tables), section, len(parts))
+            parts.append(write_part(path, planes, rows, size, blocks))
+        ordered = np.frombuffer(keys, np.int64)
+        ordered.sort()
+        for key in ordered[1:][ordered[1:] == ordered[:-1]][:1]:
+            raise table_error(saved.name, f"key {key} is among its {section} more than once")
+        return Section(planes, tuple(parts))
+
+
+def _regrouped(saved: SavedTable, section: str, batches: Iterable[Records]) -> Iterator[Records]:
+    """The records of one file after another, in a buffer that is used again."""
+    buffer: Records = {}
+    filled = 0
+    for batch in batches:
+        planes = planes_of(batch)
+        check_planes(saved, section, planes)
+        size = block_rows_of(planes) * _BLOCKS_IN_A_PART
+        buffer = buffer or {plane.name: plane.empty(size) for plane in planes}
+        if planes != planes_of(buffer) or len({len(plane) for plane in batch.values()}) > 1:
+            raise table_error(saved.name, f"the batches of its {section} differ in their planes")
+        begin, total = 0, len(batch["keys"])
+        while begin < total:
+            count = min(size - filled, total - begin)
+            with torch.no_grad():
+                for name, plane in batch.items():
+                    buffer[name][filled : filled + count] = plane[begin : begin + count]
+            begin, filled = begin + count, (filled + count) % size
+            if not filled:
+                yield buffer
+    if filled:
+        yield {name: plane[:filled] for name, plane in buffer.items()}
