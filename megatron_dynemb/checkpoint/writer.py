@@ -13,7 +13,7 @@ from megatron_dynemb.checkpoint import manifest
 from megatron_dynemb.checkpoint.parts import Part, Plane, planes_of, write_part
 from megatron_dynemb.checkpoint.reader import Section, StoredTable
 from megatron_dynemb.errors import table_error
-from megatron_dynemb.parallel.saved_table import SECTIONS, Records, SavedTable
+from megatron_dynemb.parallel.saved_table import SECTIONS, Records, SavedTable, check_records
 
 BLOCK_BYTES = 2 << 20
 _BLOCKS_IN_A_PART = 32
@@ -26,29 +26,6 @@ def block_rows_of(planes: Sequence[Plane]) -> int:
 def part_name(table: int, section: str, part: int) -> str:
     """Tables go by number, since a name is the user's text."""
     return f"table-{table:04d}-{section}-{part:05d}.safetensors"
-
-
-def check_planes(saved: SavedTable, section: str, planes: Sequence[Plane]) -> None:
-    """Raises unless the section of such a table can have these planes."""
-    integers = {("I64", ())}
-    known: dict[str, set[tuple[str, tuple[int, ...]]]] = {"keys": integers}
-    required = {"keys", "stamps" if section == "deleted" else "weights"}
-    if section == "rows":
-        known["weights"] = {(dtype, (saved.dim,)) for dtype in ("F32", "BF16", "F16")}
-        if saved.optimizer and (width := saved.optimizer.make_rule()._state(saved.dim)[0]):
-            known["state"] = {("F32", (width,))}
-            required.add("state")
-    elif section == "candidates":
-        known["weights"] = {("F32", (1,))}
-    if section != "deleted":
-        known["scores"] = integers
-    if section != "candidates":
-        known["stamps"] = {("I64", ()), ("I32", ())}
-    for plane in planes:
-        if (plane.dtype, plane.shape) not in known.get(plane.name, ()):
-            raise table_error(saved.name, f"its {section} cannot have {plane}")
-    for name in sorted(required - {plane.name for plane in planes}):
-        raise table_error(saved.name, f"its {section} have no {name!r}")
 
 
 class Writer:
@@ -117,11 +94,11 @@ def _regrouped(saved: SavedTable, section: str, batches: Iterable[Records]) -> I
     buffer: Records = {}
     filled = 0
     for batch in batches:
+        check_records(saved, section, batch)
         planes = planes_of(batch)
-        check_planes(saved, section, planes)
         size = block_rows_of(planes) * _BLOCKS_IN_A_PART
         buffer = buffer or {plane.name: plane.empty(size) for plane in planes}
-        if planes != planes_of(buffer) or len({len(plane) for plane in batch.values()}) > 1:
+        if planes != planes_of(buffer):
             raise table_error(saved.name, f"the batches of its {section} differ in their planes")
         begin, total = 0, len(batch["keys"])
         while begin < total:

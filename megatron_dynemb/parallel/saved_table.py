@@ -102,3 +102,30 @@ def from_json(value: Any) -> Any:
         return dtype
     fields = {name: from_json(item) for name, item in value.items() if name != "kind"}
     return getattr(config, value["kind"])(**fields) if "kind" in value else fields
+
+
+def check_records(saved: SavedTable, section: str, records: Records) -> None:
+    """Raises unless the section of such a table can have these planes."""
+    integers: set[tuple[torch.dtype, tuple[int, ...]]] = {(torch.int64, ())}
+    known = {"keys": integers}
+    required = {"keys", "stamps" if section == "deleted" else "weights"}
+    if section == "rows":
+        floats = torch.float32, torch.bfloat16, torch.float16
+        known["weights"] = {(dtype, (saved.dim,)) for dtype in floats}
+        if saved.optimizer and (width := saved.optimizer.make_rule()._state(saved.dim)[0]):
+            known["state"] = {(torch.float32, (width,))}
+            required.add("state")
+    elif section == "candidates":
+        known["weights"] = {(torch.float32, (1,))}
+    if section != "deleted":
+        known["scores"] = integers
+    if section != "candidates":
+        known["stamps"] = {(torch.int64, ()), (torch.int32, ())}
+    for name in sorted(required - records.keys()):
+        raise table_error(saved.name, f"its {section} have no {name!r}")
+    for name, plane in records.items():
+        if not plane.ndim or (plane.dtype, plane.shape[1:]) not in known.get(name, ()):
+            found = f"{name!r} of {plane.dtype} and shape {[*plane.shape]}"
+            raise table_error(saved.name, f"its {section} cannot have {found}")
+    if len({len(plane) for plane in records.values()}) > 1:
+        raise table_error(saved.name, f"the planes of its {section} differ in length")
