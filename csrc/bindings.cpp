@@ -131,6 +131,8 @@ void bind_views(nb::module_& m) {
 }  // namespace
 
 NB_MODULE(_native, m) {
+  // Megatron's DDP is never freed, and keeps its tables until the process ends.
+  nb::set_leak_warnings(false);
   bind_options(m);
   bind_views(m);
   m.def("gradient_record_bytes", gradient_record_bytes);
