@@ -68,6 +68,10 @@ void bind_options(nb::module_& m) {
       .value("sum", Pooling::kSum)
       .value("mean", Pooling::kMean)
       .value("max", Pooling::kMax);
+  nb::enum_<Dtype>(m, "Dtype")
+      .value("float32", Dtype::kFloat32)
+      .value("bfloat16", Dtype::kBFloat16)
+      .value("float16", Dtype::kFloat16);
   nb::enum_<Rule>(m, "Rule")
       .value("SGD", Rule::kSgd)
       .value("Adam", Rule::kAdam)
@@ -76,7 +80,7 @@ void bind_options(nb::module_& m) {
   nb::class_<Init>(m, "Init").def(
       nb::init<uint64_t, bool, float, float, float, float, float, float>());
   nb::class_<Update>(m, "Update")
-      .def(nb::init<Rule, double, double, double, double, double, double, int64_t>());
+      .def(nb::init<Rule, int64_t, double, double, double, double, double, double, int64_t>());
 }
 
 void bind_views(nb::module_& m) {
@@ -90,6 +94,12 @@ void bind_views(nb::module_& m) {
   pages.def_rw("shift", &Pages::shift).def_rw("row_bytes", &Pages::row_bytes);
   def_address(pages, "pages", &Pages::pages);
 
+  nb::class_<Queue> queue(m, "Queue");
+  queue.def_rw("capacity", &Queue::capacity)
+      .def_rw("size", &Queue::size)
+      .def_rw("filled", &Queue::filled);
+  def_address(queue, "heap", &Queue::heap);
+
   nb::class_<Shard>(m, "Shard")
       .def(nb::init<>())
       .def_rw("dim", &Shard::dim)
@@ -99,6 +109,13 @@ void bind_views(nb::module_& m) {
       .def_rw("keys", &Shard::keys)
       .def_rw("weights", &Shard::weights)
       .def_rw("state", &Shard::state)
+      .def_rw("scores", &Shard::scores)
+      .def_rw("stamps", &Shard::stamps)
+      .def_rw("dtype", &Shard::dtype)
+      .def_rw("zeros_if_missing", &Shard::zeros_if_missing)
+      .def_rw("generation", &Shard::generation)
+      .def_rw("queue", &Shard::queue)
+      .def("row_words", &Shard::row_words)
       .def_rw("initial_state", &Shard::initial_state);
 
   nb::class_<WorkingSet> set(m, "WorkingSet");
@@ -113,18 +130,21 @@ void bind_views(nb::module_& m) {
   def_address(set, "rows", &WorkingSet::rows);
   def_address(set, "addresses", &WorkingSet::addresses);
   def_address(set, "uses", &WorkingSet::uses);
+  def_address(set, "scores", &WorkingSet::scores);
   def_address(set, "sums", &WorkingSet::sums);
 
   nb::class_<cpu::Features>(m, "Features")
       .def(nb::init<>())
-      .def("add",
-           [](cpu::Features& features, WorkingSet* set, Pooling pooling, uintptr_t ids,
-              int64_t num_ids, uintptr_t offsets, int64_t num_offsets, int64_t num_bags,
-              uintptr_t weights, bool has_padding, int64_t padding) {
-             features.push_back({set, pooling, reinterpret_cast<const int64_t*>(ids), num_ids,
-                                 reinterpret_cast<const int64_t*>(offsets), num_offsets, num_bags,
-                                 has_padding, padding, reinterpret_cast<const float*>(weights)});
-           })
+      .def(
+          "add",
+          [](cpu::Features& features, WorkingSet* set, Pooling pooling, uintptr_t ids,
+             int64_t num_ids, uintptr_t offsets, int64_t num_offsets, int64_t num_bags,
+             uintptr_t weights, bool has_padding, int64_t padding, bool counted, uintptr_t scores) {
+            features.push_back({set, pooling, reinterpret_cast<const int64_t*>(ids), num_ids,
+                                reinterpret_cast<const int64_t*>(offsets), num_offsets, num_bags,
+                                has_padding, padding, reinterpret_cast<const float*>(weights),
+                                counted, reinterpret_cast<const int64_t*>(scores)});
+          })
       .def("last_slot", [](const cpu::Features& f, size_t i) { return f.at(i).last_slot; });
 }
 
@@ -135,14 +155,21 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   bind_options(m);
   bind_views(m);
-  m.def("gradient_record_bytes", gradient_record_bytes);
+  m.def("gradient_record_bytes",
+        [](const WorkingSet& set, bool bfloat16) { return GradientRecord(set, bfloat16).bytes; });
 
   def_kernel(m, "advise_huge_pages", cpu::advise_huge_pages);
   def_kernel(m, "owners", cpu::owners);
   def_kernel(m, "find", cpu::find);
   def_kernel(m, "reindex", cpu::reindex);
-  def_kernel(m, "write", cpu::write);
+  def_kernel(m, "insert", cpu::insert);
   def_kernel(m, "erase", cpu::erase);
+  def_kernel(m, "gather", cpu::gather);
+  def_kernel(m, "scatter", cpu::scatter);
+
+  def_kernel(m, "set_scores", cpu::set_scores);
+  def_kernel(m, "pop_lowest", cpu::pop_lowest);
+  def_kernel(m, "put_back", cpu::put_back);
 
   def_kernel(m, "check_offsets", cpu::check_offsets);
   def_kernel(m, "scratch_size", cpu::scratch_size);
@@ -164,6 +191,6 @@ NB_MODULE(_native, m) {
 
   def_kernel(m, "sum_squares", cpu::sum_squares);
   def_kernel(m, "count_zeros", cpu::count_zeros);
-  def_kernel(m, "count_new", cpu::count_new);
+  def_kernel(m, "count_keys", cpu::count_keys);
   def_kernel(m, "update", cpu::update);
 }

@@ -7,13 +7,19 @@ from megatron_dynemb.errors import TableError
 
 if TYPE_CHECKING:
     from megatron_dynemb.config import (
+        LFU,
+        LRU,
         SGD,
+        TTL,
         Adagrad,
         Adam,
         Constant,
+        CustomScore,
         Exchange,
+        MinFrequency,
         Normal,
         RowWiseAdagrad,
+        Storage,
         TruncatedNormal,
         Uniform,
     )
@@ -31,18 +37,24 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "LFU",
+    "LRU",
     "SGD",
+    "TTL",
     "Adagrad",
     "Adam",
     "Constant",
+    "CustomScore",
     "Embedding",
     "EmbeddingBag",
     "EmbeddingCollection",
     "EmbeddingOptimizer",
     "Exchange",
     "Jagged",
+    "MinFrequency",
     "Normal",
     "RowWiseAdagrad",
+    "Storage",
     "Table",
     "TableError",
     "TableStats",

@@ -12,14 +12,16 @@ enum class Rule { kSgd, kAdam, kAdagrad, kRowWiseAdagrad };
 // One table's settings for one step.
 struct Update {
   Rule rule;
+  int64_t time;      // of the table, in steps; it seeds stochastic rounding
   float grad_scale;  // averaging, loss scale and clip, in one factor
   float lr, weight_decay, eps;
   // Adam alone. The constructor works these out in double precision, as torch does.
   float shrink, beta2, one_minus_beta1, one_minus_beta2, step_size, inverse_root_correction;
 
-  Update(Rule rule, double grad_scale, double lr, double weight_decay, double eps, double beta1,
-         double beta2, int64_t step)
+  Update(Rule rule, int64_t time, double grad_scale, double lr, double weight_decay, double eps,
+         double beta1, double beta2, int64_t step)
       : rule(rule),
+        time(time),
         grad_scale(grad_scale),
         lr(lr),
         weight_decay(weight_decay),

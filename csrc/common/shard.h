@@ -1,6 +1,7 @@
 // The layout of one rank's part of a table. These are views: torch tensors own the memory.
 #pragma once
 
+#include "common/half.h"
 #include "common/hash.h"
 #include "common/init.h"
 
@@ -52,15 +53,45 @@ struct Pages {
   }
 };
 
+// A row's place in the order of eviction.
+struct Rank {
+  int64_t score, key;
+
+  DYNEMB_INLINE bool operator<(const Rank& other) const {
+    return score < other.score || (score == other.score && key < other.key);
+  }
+};
+
+// A min-heap with an entry for every row up to `bound`, and stale entries, which a pop skips. When
+// it runs dry, one pass over the shard takes in the next rows: a fixed share of them.
+struct Queue {
+  Rank* heap = nullptr;
+  int64_t capacity = 0;
+  int64_t size = 0;
+  bool filled = false;  // until then it covers no row
+  Rank bound{};
+};
+
 // Rows 0 to size - 1 are all in use: erasing a row moves the last one into its place.
 struct Shard {
   int64_t dim = 0;
   int64_t size = 0;
   Init init{};
+  bool zeros_if_missing = false;  // in evaluation
   Index index;
   Pages keys, weights;
-  Pages state;  // the optimizer's floats; none while row_bytes is 0
+  Dtype dtype = Dtype::kFloat32;  // of the weights
+
+  // A shard lacks each of these while its row_bytes is 0.
+  Pages state;   // the optimizer's floats
+  Pages scores;  // int64
+  Pages stamps;  // int32: twice the generation of the last change, plus 1 if that made the row
   float initial_state = 0;
+  int32_t generation = 0;
+  Queue queue;
+
+  // A row in a message or a buffer takes whole 4-byte words.
+  DYNEMB_INLINE int64_t row_words() const { return (weights.row_bytes + 3) / 4; }
 };
 
 }  // namespace dynemb

@@ -9,6 +9,8 @@ namespace dynemb {
 constexpr int64_t kElsewhere = -2;  // not read from this rank's shard
 constexpr int64_t kUnknown = -3;    // not searched for yet
 
+constexpr int64_t kNoScore = INT64_MIN;
+
 constexpr int32_t kPadding = -1;  // in place of a slot: the id is the padding key
 
 // An entry of an older epoch is free, so the map is emptied by counting up.
@@ -31,9 +33,11 @@ struct WorkingSet {
 
   int64_t* keys = nullptr;
   int64_t* rows = nullptr;
-  const float** addresses = nullptr;  // into the shard, a received message or initial rows
-  int32_t* uses = nullptr;            // 0 while untouched, and then `sums` holds garbage
-  float* sums = nullptr;              // [slots, dim] gradient
+  const void** addresses = nullptr;  // into the shard, a received message or initial rows
+  // 0 while untouched, when `sums` and `scores` hold garbage; then 1 more than its counted uses.
+  int64_t* uses = nullptr;
+  int64_t* scores = nullptr;  // the highest supplied; null if the table takes none
+  float* sums = nullptr;      // [slots, dim] gradient
 };
 
 enum class Pooling { kNone, kSum, kMean, kMax };
@@ -49,7 +53,9 @@ struct Feature {
   int64_t num_bags;  // num_offsets, or one less if the last offset closes the last bag
   bool has_padding;
   int64_t padding;
-  const float* weights;  // one per id, or null
+  const float* weights;   // one per id, or null
+  bool counted;           // its ids count as uses: they insert, admit and score
+  const int64_t* scores;  // one per id, or null
 
   // Written by forward and kept for backward, which never reads the caller's ids or offsets.
   int32_t* slots = nullptr;    // [num_ids]
@@ -58,13 +64,15 @@ struct Feature {
   int32_t last_slot = kPadding;
 };
 
-// A gradient message is a run of records: this header, then the row, padded to 8 bytes.
-struct GradientHeader {
-  int64_t key;
-};
+// A gradient message is a run of records. Each has int64 fields, then the row padded to 8 bytes.
+struct GradientRecord {
+  enum Field { kKey, kCountedUses, kScore };  // the last only if the table takes scores
 
-DYNEMB_INLINE int64_t gradient_record_bytes(int64_t dim, bool bfloat16) {
-  return sizeof(GradientHeader) + (dim * (bfloat16 ? 2 : 4) + 7) / 8 * 8;
-}
+  int64_t row_offset, bytes;
+
+  DYNEMB_INLINE GradientRecord(const WorkingSet& set, bool bfloat16)
+      : row_offset(set.scores ? 24 : 16),
+        bytes(row_offset + (set.shard->dim * (bfloat16 ? 2 : 4) + 7) / 8 * 8) {}
+};
 
 }  // namespace dynemb

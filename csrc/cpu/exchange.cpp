@@ -54,15 +54,24 @@ Ranges unlocated_ranges(const Sets& sets) {
 }
 
 template <class Element>
-void add_records(const WorkingSet& set, const int32_t* slots, const char* records,
-                 int64_t record_bytes, Range r) {
+void add_records(const WorkingSet set, const int32_t* slots, const char* records, Range r) {
   const int64_t dim = set.shard->dim;
+  const GradientRecord layout(set, sizeof(Element) == 2);
   for (int64_t i = r.begin; i < r.end; ++i) {
     prefetch(set.sums + slots[std::min(i + kAhead, r.end - 1)] * dim, dim * 4);
-    const char* record = records + i * record_bytes;
-    const auto* row = reinterpret_cast<const Element*>(record + sizeof(GradientHeader));
-    add_gradient(set, slots[i], dim, [&](int64_t c) { return to_float(row[c]); });
+    const char* record = records + i * layout.bytes;
+    const auto* fields = reinterpret_cast<const int64_t*>(record);
+    const auto* row = reinterpret_cast<const Element*>(record + layout.row_offset);
+    const int64_t score = set.scores ? fields[GradientRecord::kScore] : kNoScore;
+    add_gradient(set, slots[i], fields[GradientRecord::kCountedUses], score, dim,
+                 [&](int64_t c) { return to_float(row[c]); });
   }
+}
+
+std::vector<int64_t> record_starts(const Sets& sets, const std::vector<bool>& bfloat16, int world,
+                                   const int64_t* counts) {
+  return segment_starts(sets.size(), world, counts,
+                        [&](int64_t t) { return GradientRecord(*sets[t], bfloat16[t]).bytes; });
 }
 
 }  // namespace
@@ -122,56 +131,61 @@ std::vector<int64_t> locate(const Sets& sets, int rank, int world, int threads) 
         shard.index, 0, count, [&](int64_t i) { return set.keys[owned[i]]; },
         [&](int64_t i, int64_t row) {
           set.rows[owned[i]] = row;
-          if (row != kAbsent) set.addresses[owned[i]] = shard.weights.at<float>(row);
+          if (row != kAbsent) set.addresses[owned[i]] = shard.weights.at<void>(row);
           absent += row == kAbsent;
         });
     return absent;
   });
 }
 
-void initialise(const Sets& sets, float* buffer, int threads) {
+void initialise(const Sets& sets, bool evaluating, float* buffer, int threads) {
   for (const WorkingSet* set : sets) {
     for (int64_t slot = set->located; slot < set->size; ++slot) {
       if (set->rows[slot] != kAbsent) continue;
       set->addresses[slot] = buffer;
-      buffer += set->shard->dim;
+      buffer += set->shard->row_words();
     }
   }
   unlocated_ranges(sets).run(threads, [&](Range r) {
     const WorkingSet& set = *sets[r.job];
-    run_vectorised([&] {
+    const bool zeros = evaluating && set.shard->zeros_if_missing;
+    run_on_rows(*set.shard, [&](int64_t, auto element) {
       for (int64_t slot = r.begin; slot < r.end; ++slot) {
         if (set.rows[slot] != kAbsent) continue;
-        initialise_row(*set.shard, set.keys[slot], const_cast<float*>(set.addresses[slot]));
+        auto* row = static_cast<decltype(element)*>(const_cast<void*>(set.addresses[slot]));
+        initialise_row(*set.shard, set.keys[slot], row, zeros);
       }
     });
   });
 }
 
-void serve(const std::vector<Shard*>& shards, int world, const int64_t* counts, const int64_t* keys,
-           float* rows, int threads) {
+void serve(const std::vector<Shard*>& shards, bool evaluating, int world, const int64_t* counts,
+           const int64_t* keys, float* rows, int threads) {
   const int64_t tables = shards.size();
   const auto key_starts = segment_starts(tables, world, counts, [](int64_t) { return 1; });
   const auto row_starts =
-      segment_starts(tables, world, counts, [&](int64_t t) { return shards[t]->dim; });
+      segment_starts(tables, world, counts, [&](int64_t t) { return shards[t]->row_words(); });
   segment_ranges(world * tables, counts).run(threads, [&](Range r) {
     const Shard& shard = *shards[r.job % tables];
     const int64_t* asked = keys + key_starts[r.job] + r.begin;
     const int64_t n = r.end - r.begin;
-    const float* stored[kGrain];
+    const void* stored[kGrain];
     find_each(
         shard.index, 0, n, [&](int64_t i) { return asked[i]; },
         [&](int64_t i, int64_t row) {
-          stored[i] = row == kAbsent ? nullptr : shard.weights.at<float>(row);
+          stored[i] = row == kAbsent ? nullptr : shard.weights.at<void>(row);
         });
-    run_at_width(shard.dim, [&](int64_t dim) {
-      float* out = rows + row_starts[r.job] + r.begin * dim;
-      for (int64_t i = 0; i < n; ++i, out += dim) {
-        if (const float* ahead = stored[std::min(i + kAhead, n - 1)]) prefetch(ahead, dim * 4);
+    run_on_rows(shard, [&](int64_t dim, auto element) {
+      using Element = decltype(element);
+      for (int64_t i = 0; i < n; ++i) {
+        const void* ahead = stored[std::min(i + kAhead, n - 1)];
+        if (ahead != nullptr) prefetch(ahead, dim * sizeof(Element));
+        auto* out = reinterpret_cast<Element*>(rows + row_starts[r.job] +
+                                               (r.begin + i) * shard.row_words());
         if (stored[i] != nullptr) {
-          copy_row(out, stored[i], dim);
+          copy_row(out, static_cast<const Element*>(stored[i]), dim);
         } else {
-          initialise_row(shard, asked[i], out);
+          initialise_row(shard, asked[i], out, evaluating && shard.zeros_if_missing);
         }
       }
     });
@@ -182,7 +196,7 @@ void point(const Sets& sets, int world, const int64_t* counts, const int32_t* or
            const float* rows) {
   for (size_t segment = 0; segment < world * sets.size(); ++segment) {
     const WorkingSet& set = *sets[segment % sets.size()];
-    for (int64_t i = 0; i < counts[segment]; ++i, rows += set.shard->dim) {
+    for (int64_t i = 0; i < counts[segment]; ++i, rows += set.shard->row_words()) {
       set.addresses[*order++] = rows;
     }
   }
@@ -191,25 +205,25 @@ void point(const Sets& sets, int world, const int64_t* counts, const int32_t* or
 void pack(const Sets& sets, const std::vector<bool>& bfloat16, int world, const int64_t* starts,
           const int64_t* counts, const int32_t* order, char* message, int threads) {
   const int64_t tables = sets.size();
-  const auto bytes = [&](int64_t t) {
-    return gradient_record_bytes(sets[t]->shard->dim, bfloat16[t]);
-  };
-  const auto offsets = segment_starts(tables, world, counts, bytes);
+  const auto offsets = record_starts(sets, bfloat16, world, counts);
   segment_ranges(world * tables, counts).run(threads, [&](Range r) {
-    const int64_t t = r.job % tables, record_bytes = bytes(t);
+    const int64_t t = r.job % tables;
     const WorkingSet set = *sets[t];
     const int32_t* slots = order + starts[r.job];
     const bool narrow = bfloat16[t];
+    const GradientRecord layout(set, narrow);
     run_at_width(set.shard->dim, [&](int64_t dim) {
       for (int64_t i = r.begin; i < r.end; ++i) {
         prefetch(set.sums + slots[std::min(i + kAhead, r.end - 1)] * dim, dim * 4);
-        char* record = message + offsets[r.job] + i * record_bytes;
-        *reinterpret_cast<GradientHeader*>(record) = {set.keys[slots[i]]};
-        char* row = record + sizeof(GradientHeader);
+        char* record = message + offsets[r.job] + i * layout.bytes;
+        auto* fields = reinterpret_cast<int64_t*>(record);
+        fields[GradientRecord::kKey] = set.keys[slots[i]];
+        fields[GradientRecord::kCountedUses] = set.uses[slots[i]] - 1;
+        if (set.scores) fields[GradientRecord::kScore] = set.scores[slots[i]];
+        char* row = record + layout.row_offset;
         const float* sum = set.sums + slots[i] * dim;
         if (narrow) {
-          BFloat16* out = reinterpret_cast<BFloat16*>(row);
-          for (int64_t c = 0; c < dim; ++c) out[c].bits = to_bfloat16(sum[c]).bits;
+          copy_row(reinterpret_cast<BFloat16*>(row), sum, dim);
         } else {
           copy_row(reinterpret_cast<float*>(row), sum, dim);
         }
@@ -222,20 +236,18 @@ void pack(const Sets& sets, const std::vector<bool>& bfloat16, int world, const 
 void merge(const Sets& sets, const std::vector<bool>& bfloat16, int world, const int64_t* counts,
            const char* message, int threads) {
   const int64_t tables = sets.size();
-  const auto bytes = [&](int64_t t) {
-    return gradient_record_bytes(sets[t]->shard->dim, bfloat16[t]);
-  };
-  const auto offsets = segment_starts(tables, world, counts, bytes);
+  const auto offsets = record_starts(sets, bfloat16, world, counts);
   const auto starts = segment_starts(tables, world, counts, [](int64_t) { return 1; });
   std::vector<int32_t> slots(starts.back());
   for_each_task(tables, threads_for(slots.size(), threads), [&](int64_t t) {
-    const int64_t record_bytes = bytes(t);
+    const int64_t record_bytes = GradientRecord(*sets[t], bfloat16[t]).bytes;
     for (int64_t segment = t; segment < world * tables; segment += tables) {
       const char* records = message + offsets[segment];
       assign_each(
           *sets[t], counts[segment],
           [&](int64_t i) {
-            return reinterpret_cast<const GradientHeader*>(records + i * record_bytes)->key;
+            return reinterpret_cast<const int64_t*>(records +
+                                                    i * record_bytes)[GradientRecord::kKey];
           },
           [&](int64_t i, int32_t slot) { slots[starts[segment] + i] = slot; });
     }
@@ -247,9 +259,9 @@ void merge(const Sets& sets, const std::vector<bool>& bfloat16, int world, const
       const char* records = message + offsets[first + r.job];
       run_vectorised([&] {
         if (bfloat16[r.job]) {
-          add_records<BFloat16>(*sets[r.job], targets, records, bytes(r.job), r);
+          add_records<BFloat16>(*sets[r.job], targets, records, r);
         } else {
-          add_records<float>(*sets[r.job], targets, records, bytes(r.job), r);
+          add_records<float>(*sets[r.job], targets, records, r);
         }
       });
     });

@@ -19,9 +19,21 @@ void owners(const int64_t* keys, int64_t n, int world, int64_t* out, int threads
 void find(const Shard& shard, const int64_t* keys, int64_t n, int64_t* rows, int threads);
 // Fills an empty index from the stored keys.
 void reindex(Shard& shard);
-// Of several rows for one key, the first wins.
-void write(Shard& shard, const int64_t* keys, int64_t n, const float* rows);
+// Gives each key's row, marked as changed. The caller must fill the weights of new ones, and set
+// their scores.
+void insert(Shard& shard, const int64_t* keys, int64_t n, int64_t* rows);
 void erase(Shard& shard, const int64_t* keys, int64_t n);
+void gather(const Pages& pages, const int64_t* rows, int64_t n, char* out, int threads);
+// Of several values for one row, the first wins.
+void scatter(const Pages& pages, const int64_t* rows, int64_t n, const char* values);
+
+// ---- eviction.cpp: the rows with the lowest scores ----
+
+void set_scores(Shard& shard, const int64_t* rows, const int64_t* scores, int64_t n);
+// Takes up to n rows off the queue, lowest first, and returns how many. Calls continue where the
+// last one stopped, until the caller has erased those rows or put them back.
+int64_t pop_lowest(Shard& shard, int64_t n, int64_t highest_score, Rank* out);
+void put_back(Shard& shard, const Rank* ranks, int64_t n);
 
 // ---- lookup.cpp: ids to slots, slots to outputs, and back ----
 
@@ -56,10 +68,11 @@ void route_gradients(const Sets& sets, const std::vector<int>& keep, int world, 
 // Searches the shard for the slots not yet located that this rank owns. Returns how many of each
 // set are absent. `initialise` gives those their first rows, in a buffer with room for all.
 std::vector<int64_t> locate(const Sets& sets, int rank, int world, int threads);
-void initialise(const Sets& sets, float* buffer, int threads);
+// With `evaluating`, tables that have `zeros_if_missing` give zeros, here and in `serve`.
+void initialise(const Sets& sets, bool evaluating, float* buffer, int threads);
 // Writes the stored or initial row of each key.
-void serve(const std::vector<Shard*>& shards, int world, const int64_t* counts, const int64_t* keys,
-           float* rows, int threads);
+void serve(const std::vector<Shard*>& shards, bool evaluating, int world, const int64_t* counts,
+           const int64_t* keys, float* rows, int threads);
 // Points the listed slots at a message of rows.
 void point(const Sets& sets, int world, const int64_t* counts, const int32_t* order,
            const float* rows);
@@ -76,9 +89,9 @@ void merge(const Sets& sets, const std::vector<bool>& bfloat16, int world, const
 // For each set, over the gradient of its touched slots.
 std::vector<double> sum_squares(const Sets& sets, int threads);
 std::vector<int64_t> count_zeros(const Sets& sets, int threads);
-// For each set, how many touched keys the shard lacks.
-std::vector<int64_t> count_new(const Sets& sets, int threads);
-// Inserts those keys and updates every touched row. `count_new` must have run.
+// For each set, how many keys with a counted use the shard lacks, and how many it has.
+std::pair<std::vector<int64_t>, std::vector<int64_t>> count_keys(const Sets& sets, int threads);
+// Inserts the former, and updates every touched row. `count_keys` must have run.
 void update(const Sets& sets, const std::vector<Update>& updates, int threads);
 
 }  // namespace dynemb::cpu

@@ -10,6 +10,8 @@
 #include <type_traits>
 #include <vector>
 
+#include "common/shard.h"
+
 namespace dynemb::cpu {
 
 enum class InstructionSet { kPortable, kAvx2, kAvx512 };
@@ -105,6 +107,14 @@ void run_at_width(int64_t dim, const F& f) {
     default:
       return run(dim);
   }
+}
+
+// Runs `f(dim, Element{})` vectorised, where `Element` is the type of the shard's weights.
+template <class F>
+void run_on_rows(const Shard& shard, const F& f) {
+  if (shard.dtype == Dtype::kBFloat16) return run_vectorised([&] { f(shard.dim, BFloat16{}); });
+  if (shard.dtype == Dtype::kFloat16) return run_vectorised([&] { f(shard.dim, Float16{}); });
+  run_at_width(shard.dim, [&](int64_t dim) { f(dim, float{}); });
 }
 
 }  // namespace dynemb::cpu

@@ -79,10 +79,12 @@ void assign_feature(Feature& f) {
 }
 
 // The row of id i, or null for padding. Starts loading a later one.
-inline const float* row_of(const Feature& f, int64_t i, int64_t dim) {
+template <class Element>
+const Element* row_of(const Feature& f, int64_t i, int64_t dim) {
   const int32_t ahead = f.slots[std::min(i + kAhead, f.num_ids - 1)];
-  if (ahead != kPadding) prefetch(f.set->addresses[ahead], dim * 4);
-  return f.slots[i] == kPadding ? nullptr : f.set->addresses[f.slots[i]];
+  if (ahead != kPadding) prefetch(f.set->addresses[ahead], dim * sizeof(Element));
+  if (f.slots[i] == kPadding) return nullptr;
+  return static_cast<const Element*>(f.set->addresses[f.slots[i]]);
 }
 
 inline int64_t bag_size(const Feature& f, int64_t bag) {
@@ -90,14 +92,15 @@ inline int64_t bag_size(const Feature& f, int64_t bag) {
   return end - begin - (f.has_padding ? std::count(begin, end, kPadding) : 0);
 }
 
-inline void sum_bag(const Feature& f, int64_t bag, int64_t dim, float* __restrict out) {
+template <class Element>
+void sum_bag(const Feature& f, int64_t bag, int64_t dim, float* __restrict out) {
   for (int64_t c = 0; c < dim; ++c) out[c] = 0;
   for (int64_t i = f.bounds[bag]; i < f.bounds[bag + 1]; ++i) {
-    const float* row = row_of(f, i, dim);
+    const Element* row = row_of<Element>(f, i, dim);
     if (row == nullptr) continue;
     const float weight = f.weights ? f.weights[i] : 1.0f;
 #pragma omp simd
-    for (int64_t c = 0; c < dim; ++c) out[c] += weight * row[c];
+    for (int64_t c = 0; c < dim; ++c) out[c] += weight * to_float(row[c]);
   }
   if (f.pooling != Pooling::kMean) return;
   const float size = static_cast<float>(std::max<int64_t>(bag_size(f, bag), 1));
@@ -105,18 +108,19 @@ inline void sum_bag(const Feature& f, int64_t bag, int64_t dim, float* __restric
 }
 
 // As in torch, the first of equal values wins, and an empty bag gives zeros.
-inline void max_bag(const Feature& f, int64_t bag, int64_t dim, float* __restrict out) {
+template <class Element>
+void max_bag(const Feature& f, int64_t bag, int64_t dim, float* __restrict out) {
   int32_t* winners = f.winners + bag * dim;
   std::fill_n(out, dim, 0.0f);
   std::fill_n(winners, dim, kPadding);
   for (int64_t i = f.bounds[bag]; i < f.bounds[bag + 1]; ++i) {
-    const float* row = row_of(f, i, dim);
+    const Element* row = row_of<Element>(f, i, dim);
     if (row == nullptr) continue;
     const int32_t position = static_cast<int32_t>(i);
 #pragma omp simd
     for (int64_t c = 0; c < dim; ++c) {
-      const bool wins = (winners[c] == kPadding) | (row[c] > out[c]);
-      out[c] = wins ? row[c] : out[c];
+      const bool wins = (winners[c] == kPadding) | (to_float(row[c]) > out[c]);
+      out[c] = wins ? to_float(row[c]) : out[c];
       winners[c] = wins ? position : winners[c];
     }
   }
@@ -134,7 +138,8 @@ inline void accumulate_feature(const Feature f, const WorkingSet target, const i
   const auto add = [&](int64_t i, const auto& term) {
     const int32_t ahead = slots[std::min(i + kAhead, f.num_ids - 1)];
     if (share.has(ahead)) prefetch(target.sums + ahead * dim, dim * 4);
-    if (share.has(slots[i])) add_gradient(target, slots[i], dim, term);
+    if (!share.has(slots[i])) return;
+    add_gradient(target, slots[i], f.counted, f.scores ? f.scores[i] : kNoScore, dim, term);
   };
   if (f.pooling == Pooling::kNone) {
     for (int64_t i = 0; i < f.num_ids; ++i) add(i, [&](int64_t c) { return grad[i * dim + c]; });
@@ -191,15 +196,16 @@ void pool(const Features& features, const std::vector<float*>& outputs, int thre
   Ranges ranges;
   for (size_t job = 0; job < features.size(); ++job) add_outputs(ranges, job, features[job]);
   ranges.run(threads, [&](Range r) {
-    run_at_width(dim_of(features[r.job]), [&](int64_t dim) {
+    run_on_rows(*features[r.job].set->shard, [&](int64_t dim, auto element) {
+      using Element = decltype(element);
       const Feature f = features[r.job];
       for (int64_t i = r.begin; i < r.end; ++i) {
         float* out = outputs[r.job] + i * dim;
         if (f.pooling == Pooling::kMax) {
-          max_bag(f, i, dim, out);
+          max_bag<Element>(f, i, dim, out);
         } else if (f.pooling != Pooling::kNone) {
-          sum_bag(f, i, dim, out);
-        } else if (const float* row = row_of(f, i, dim)) {
+          sum_bag<Element>(f, i, dim, out);
+        } else if (const Element* row = row_of<Element>(f, i, dim)) {
           copy_row(out, row, dim);
         } else {
           std::fill_n(out, dim, 0.0f);
@@ -240,16 +246,17 @@ void accumulate(const Features& features, const std::vector<const float*>& grads
 void weight_gradients(const Features& features, int64_t job, const float* grad, float* out,
                       int threads) {
   const Feature& f = features[job];
-  const int64_t dim = dim_of(f);
   Ranges ranges;
   add_outputs(ranges, 0, f);
   ranges.run(threads, [&](Range r) {
-    run_vectorised([&] {
+    run_on_rows(*f.set->shard, [&](int64_t dim, auto element) {
+      using Element = decltype(element);
       for (int64_t bag = r.begin; bag < r.end; ++bag) {
         for (int64_t i = f.bounds[bag]; i < f.bounds[bag + 1]; ++i) {
-          const float* row = row_of(f, i, dim);
+          const Element* row = row_of<Element>(f, i, dim);
           if (row == nullptr) continue;
-          out[i] = ordered_sum<float>(dim, [&](int64_t c) { return row[c] * grad[bag * dim + c]; });
+          out[i] = ordered_sum<float>(
+              dim, [&](int64_t c) { return to_float(row[c]) * grad[bag * dim + c]; });
         }
       }
     });

@@ -17,25 +17,48 @@ inline void prefetch(const void* row, int64_t bytes) {
   for (int64_t at = 0; at < std::min<int64_t>(bytes, 512); at += 64) __builtin_prefetch(start + at);
 }
 
-inline void copy_row(float* to, const float* from, int64_t dim) {
+template <class To, class From>
+void copy_row(To* to, const From* from, int64_t dim) {
 #pragma omp simd
-  for (int64_t c = 0; c < dim; ++c) to[c] = from[c];
-}
-
-inline void initialise_row(const Shard& shard, int64_t key, float* row) {
-  const Init init = shard.init;
-  const uint64_t seed = row_seed(init, key);
-  const int32_t dim = static_cast<int32_t>(shard.dim);
-  if (init.bell) {
-    for (int32_t c = 0; c < dim; ++c) row[c] = initial_value<true>(init, seed, c);
-  } else {
-    for (int32_t c = 0; c < dim; ++c) row[c] = initial_value<false>(init, seed, c);
+  for (int64_t c = 0; c < dim; ++c) {
+    if constexpr (std::is_same_v<To, From>) {
+      to[c] = from[c];
+    } else {
+      to[c] = round_to<To>(to_float(from[c]));
+    }
   }
 }
 
+// The row of a key that is not stored.
+template <class Element>
+void initialise_row(const Shard& shard, int64_t key, Element* row, bool zeros = false) {
+  const Init init = shard.init;
+  const uint64_t seed = row_seed(init, key);
+  const int32_t dim = static_cast<int32_t>(shard.dim);
+  if (zeros) {
+    std::fill_n(row, dim, Element{});
+  } else if (init.bell) {
+    for (int32_t c = 0; c < dim; ++c)
+      row[c] = round_to<Element>(initial_value<true>(init, seed, c));
+  } else {
+    for (int32_t c = 0; c < dim; ++c)
+      row[c] = round_to<Element>(initial_value<false>(init, seed, c));
+  }
+}
+
+// Fills everything of a new row but its weights.
 inline void initialise_state(const Shard& shard, int64_t row) {
-  if (shard.state.row_bytes == 0) return;
-  std::fill_n(shard.state.at<float>(row), shard.state.row_bytes / 4, shard.initial_state);
+  if (shard.state.row_bytes != 0) {
+    std::fill_n(shard.state.at<float>(row), shard.state.row_bytes / 4, shard.initial_state);
+  }
+  if (shard.scores.row_bytes != 0) *shard.scores.at<int64_t>(row) = 0;
+  if (shard.stamps.row_bytes != 0) *shard.stamps.at<int32_t>(row) = 2 * shard.generation + 1;
+}
+
+inline void mark_changed(const Shard& shard, int64_t row) {
+  if (shard.stamps.row_bytes == 0) return;
+  int32_t& stamp = *shard.stamps.at<int32_t>(row);
+  stamp = std::max(stamp, 2 * shard.generation);
 }
 
 // The sum of term(0) to term(n - 1), in an order that is the same at every vector width.
@@ -57,10 +80,13 @@ T ordered_sum(int64_t n, const Term& term) {
 // Adds term(column) to a slot's gradient. The first use masks out the garbage that was there,
 // which saves zeroing the buffer and costs no branch.
 template <class Term>
-void add_gradient(const WorkingSet& set, int32_t slot, int64_t dim, const Term& term) {
+void add_gradient(const WorkingSet& set, int32_t slot, int64_t counted_uses, int64_t score,
+                  int64_t dim, const Term& term) {
   float* sum = set.sums + slot * dim;
-  const uint32_t keep = -static_cast<uint32_t>(set.uses[slot] != 0);
-  set.uses[slot] = 1;
+  const int64_t uses = set.uses[slot];
+  const uint32_t keep = -static_cast<uint32_t>(uses != 0);
+  set.uses[slot] = std::max<int64_t>(uses, 1) + counted_uses;
+  if (set.scores) set.scores[slot] = uses ? std::max(set.scores[slot], score) : score;
 #pragma omp simd
   for (int64_t c = 0; c < dim; ++c) {
     sum[c] = bit_cast<float>(bit_cast<uint32_t>(sum[c]) & keep) + term(c);
@@ -99,7 +125,7 @@ inline void link(const Index& index, int64_t key, int64_t row) {
   }
 }
 
-// Gives an absent key the next row, whose weights and state the caller must fill.
+// Gives an absent key the next row, which the caller must fill.
 inline int64_t append(Shard& shard, int64_t key) {
   const int64_t row = shard.size++;
   *shard.keys.at<int64_t>(row) = key;

@@ -66,16 +66,33 @@ void reindex(Shard& shard) {
   }
 }
 
-void write(Shard& shard, const int64_t* keys, int64_t n, const float* rows) {
-  // Backwards, so that the first row of a key is written last.
-  const auto key_at = [&](int64_t i) { return keys[n - 1 - i]; };
+void insert(Shard& shard, const int64_t* keys, int64_t n, int64_t* rows) {
+  const auto key_at = [&](int64_t i) { return keys[i]; };
   find_each(shard.index, 0, n, key_at, [&](int64_t i, int64_t row) {
     if (row == kAbsent) {
-      row = append(shard, key_at(i));
+      row = append(shard, keys[i]);
       initialise_state(shard, row);
     }
-    copy_row(shard.weights.at<float>(row), rows + (n - 1 - i) * shard.dim, shard.dim);
+    mark_changed(shard, row);
+    rows[i] = row;
   });
+}
+
+void gather(const Pages& pages, const int64_t* rows, int64_t n, char* out, int threads) {
+  Ranges ranges;
+  ranges.add(0, 0, n);
+  ranges.run(threads, [&](Range r) {
+    for (int64_t i = r.begin; i < r.end; ++i) {
+      prefetch(pages.at<char>(rows[std::min(i + kAhead, n - 1)]), pages.row_bytes);
+      memcpy(out + i * pages.row_bytes, pages.at<char>(rows[i]), pages.row_bytes);
+    }
+  });
+}
+
+void scatter(const Pages& pages, const int64_t* rows, int64_t n, const char* values) {
+  for (int64_t i = n - 1; i >= 0; --i) {
+    memcpy(pages.at<char>(rows[i]), values + i * pages.row_bytes, pages.row_bytes);
+  }
 }
 
 void erase(Shard& shard, const int64_t* keys, int64_t n) {
@@ -88,7 +105,8 @@ void erase(Shard& shard, const int64_t* keys, int64_t n) {
     const int64_t moved = *shard.keys.at<int64_t>(last);
     unlink(shard.index, moved);
     link(shard.index, moved, row);
-    for (const Pages& pages : {shard.keys, shard.weights, shard.state}) {
+    for (const Pages& pages :
+         {shard.keys, shard.weights, shard.state, shard.scores, shard.stamps}) {
       move_record(pages, row, last);
     }
   });

@@ -44,15 +44,15 @@ std::vector<T> sum_over_gradients(const Sets& sets, int threads, const OfRow& of
   });
 }
 
-inline bool touched_with(const WorkingSet& set, int64_t slot, int64_t row) {
-  return (set.uses[slot] != 0) & (set.rows[slot] == row);
+inline bool is_new(const WorkingSet& set, int64_t slot) {
+  return (set.uses[slot] > 1) & (set.rows[slot] == kAbsent);
 }
 
 void insert_new(const WorkingSet& set) {
   Shard& shard = *set.shard;
   for (int64_t begin = 0; begin < set.size; begin += kGrain) {
     const Selection absent({0, begin, std::min(begin + kGrain, set.size)},
-                           [&](int64_t slot) { return touched_with(set, slot, kAbsent); });
+                           [&](int64_t slot) { return is_new(set, slot); });
     for (int64_t i = 0; i < absent.count; ++i) {
       const int64_t later = set.keys[absent.ahead(i, 2 * kAhead)];
       __builtin_prefetch(shard.index.buckets + shard.index.home(later));
@@ -85,6 +85,44 @@ inline void update_row(const Update& u, int64_t dim, const float* __restrict sum
   }
 }
 
+// Updates the touched rows of a range. Those from `first_new` on have just been inserted.
+template <class Element>
+void update_range(const WorkingSet set, const Update u, Range r, int64_t dim, int64_t first_new) {
+  const Shard shard = *set.shard;
+  const bool stateful = shard.state.row_bytes != 0;
+  constexpr bool kNarrow = !std::is_same_v<Element, float>;
+  std::vector<float> wide(kNarrow ? dim : 0);
+  const Selection touched(
+      r, [&](int64_t slot) { return (set.uses[slot] != 0) & (set.rows[slot] >= 0); });
+  for (int64_t i = 0; i < touched.count; ++i) {
+    const int64_t later = set.rows[touched.ahead(i)];
+    prefetch(shard.weights.at<Element>(later), dim * sizeof(Element));
+    if (stateful) prefetch(shard.state.at<float>(later), shard.state.row_bytes);
+    const int64_t slot = touched.slots[i], row = set.rows[slot];
+    Element* weight = shard.weights.at<Element>(row);
+    if (row >= first_new) {
+      if (slot < set.located) {
+        copy_row(weight, static_cast<const Element*>(set.addresses[slot]), dim);
+      } else {
+        initialise_row(shard, set.keys[slot], weight);
+      }
+      initialise_state(shard, row);
+    }
+    mark_changed(shard, row);
+    float* state = stateful ? shard.state.at<float>(row) : nullptr;
+    if constexpr (kNarrow) {
+      copy_row(wide.data(), weight, dim);
+      update_row(u, dim, set.sums + slot * dim, wide.data(), state);
+      const uint64_t seed = hash(row_seed(shard.init, set.keys[slot]) + u.time);
+      for (int32_t c = 0; c < static_cast<int32_t>(dim); ++c) {
+        weight[c] = round_stochastically<Element>(wide[c], column_bits(seed, c));
+      }
+    } else {
+      update_row(u, dim, set.sums + slot * dim, weight, state);
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<double> sum_squares(const Sets& sets, int threads) {
@@ -99,17 +137,27 @@ std::vector<int64_t> count_zeros(const Sets& sets, int threads) {
       sets, threads, [](const float* sum, int64_t dim) { return std::count(sum, sum + dim, 0); });
 }
 
-std::vector<int64_t> count_new(const Sets& sets, int threads) {
-  return slot_ranges(sets).sum<int64_t>(sets.size(), threads, [&](Range r) {
+std::pair<std::vector<int64_t>, std::vector<int64_t>> count_keys(const Sets& sets, int threads) {
+  const Ranges ranges = slot_ranges(sets);
+  const auto count = [&](const auto& test) {
+    return ranges.sum<int64_t>(sets.size(), threads, [&](Range r) {
+      int64_t total = 0;
+      for (int64_t slot = r.begin; slot < r.end; ++slot) total += test(*sets[r.job], slot);
+      return total;
+    });
+  };
+  ranges.run(threads, [&](Range r) {  // keys that only other ranks looked up
     const WorkingSet set = *sets[r.job];
-    const Selection unknown(r, [&](int64_t slot) { return touched_with(set, slot, kUnknown); });
+    const Selection unknown(
+        r, [&](int64_t slot) { return (set.uses[slot] != 0) & (set.rows[slot] == kUnknown); });
     find_each(
         set.shard->index, 0, unknown.count, [&](int64_t i) { return set.keys[unknown.slots[i]]; },
         [&](int64_t i, int64_t row) { set.rows[unknown.slots[i]] = row; });
-    int64_t absent = 0;
-    for (int64_t slot = r.begin; slot < r.end; ++slot) absent += touched_with(set, slot, kAbsent);
-    return absent;
   });
+  return {count([](const WorkingSet& set, int64_t slot) { return is_new(set, slot); }),
+          count([](const WorkingSet& set, int64_t slot) {
+            return (set.uses[slot] > 1) & (set.rows[slot] >= 0);
+          })};
 }
 
 void update(const Sets& sets, const std::vector<Update>& updates, int threads) {
@@ -119,29 +167,8 @@ void update(const Sets& sets, const std::vector<Update>& updates, int threads) {
   for_each_task(sets.size(), threads_for(ranges.rows, threads),
                 [&](int64_t t) { insert_new(*sets[t]); });
   ranges.run(threads, [&](Range r) {
-    run_at_width(sets[r.job]->shard->dim, [&](int64_t dim) {
-      const WorkingSet set = *sets[r.job];
-      const Shard shard = *set.shard;
-      const Update u = updates[r.job];
-      const bool stateful = shard.state.row_bytes != 0;
-      const Selection touched(r, [&](int64_t slot) { return set.uses[slot] != 0; });
-      for (int64_t i = 0; i < touched.count; ++i) {
-        const int64_t later = set.rows[touched.ahead(i)];
-        prefetch(shard.weights.at<float>(later), dim * 4);
-        if (stateful) prefetch(shard.state.at<float>(later), shard.state.row_bytes);
-        const int64_t slot = touched.slots[i], row = set.rows[slot];
-        float* weight = shard.weights.at<float>(row);
-        if (row >= old_sizes[r.job]) {
-          if (slot < set.located) {
-            copy_row(weight, set.addresses[slot], dim);
-          } else {
-            initialise_row(shard, set.keys[slot], weight);
-          }
-          initialise_state(shard, row);
-        }
-        float* state = stateful ? shard.state.at<float>(row) : nullptr;
-        update_row(u, dim, set.sums + slot * dim, weight, state);
-      }
+    run_on_rows(*sets[r.job]->shard, [&](int64_t dim, auto element) {
+      update_range<decltype(element)>(*sets[r.job], updates[r.job], r, dim, old_sizes[r.job]);
     });
   });
 }

@@ -1,5 +1,14 @@
 """A table's options: small frozen dataclasses, checked when a table is made from them."""
 
+from megatron_dynemb.config.bounds import (
+    LFU,
+    LRU,
+    TTL,
+    CustomScore,
+    Eviction,
+    MinFrequency,
+    Storage,
+)
 from megatron_dynemb.config.exchange import Exchange
 from megatron_dynemb.config.initializers import (
     Constant,
@@ -12,15 +21,22 @@ from megatron_dynemb.config.optimizers import SGD, Adagrad, Adam, OptimizerRule,
 from megatron_dynemb.config.spec import TableSpec
 
 __all__ = [
+    "LFU",
+    "LRU",
     "SGD",
+    "TTL",
     "Adagrad",
     "Adam",
     "Constant",
+    "CustomScore",
+    "Eviction",
     "Exchange",
     "Initializer",
+    "MinFrequency",
     "Normal",
     "OptimizerRule",
     "RowWiseAdagrad",
+    "Storage",
     "TableSpec",
     "TruncatedNormal",
     "Uniform",

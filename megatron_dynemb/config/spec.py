@@ -1,12 +1,13 @@
 """Everything that defines a table."""
 
 import hashlib
-from dataclasses import dataclass, fields
-from typing import get_args
+from dataclasses import dataclass, field, fields
+from typing import Literal, get_args
 
-from megatron_dynemb.config.checks import OptionError, check_integer, check_kind
+from megatron_dynemb.config.bounds import LFU, LRU, TTL, Eviction, MinFrequency, Storage
+from megatron_dynemb.config.checks import OptionError, check_choice, check_integer, check_kind
 from megatron_dynemb.config.exchange import Exchange
-from megatron_dynemb.config.initializers import Initializer
+from megatron_dynemb.config.initializers import Initializer, Normal
 from megatron_dynemb.config.optimizers import OptimizerRule
 from megatron_dynemb.errors import table_error
 
@@ -17,12 +18,19 @@ MAX_DIM = 2**24
 class TableSpec:
     name: str
     dim: int
-    init: Initializer
-    seed: int
-    optimizer: OptimizerRule | None
-    exchange: Exchange
+    init: Initializer = field(default_factory=Normal)
+    seed: int = 0
+    optimizer: OptimizerRule | None = None
+    capacity: int | None = None
+    eviction: Eviction | None = None
+    admission: MinFrequency | None = None
+    storage: Storage = field(default_factory=Storage)
+    missing: Literal["initial", "zeros"] = "initial"
+    exchange: Exchange = field(default_factory=Exchange)
 
     def __post_init__(self) -> None:
+        if self.capacity is not None and self.eviction is None:
+            object.__setattr__(self, "eviction", LRU())
         try:
             self._check()
         except OptionError as problem:
@@ -40,6 +48,27 @@ class TableSpec:
             self.optimizer._check()
         check_kind("exchange", self.exchange, Exchange)
         self.exchange._check()
+        self._check_bounds()
+
+    def _check_bounds(self) -> None:
+        if self.capacity is not None:
+            check_integer("capacity", self.capacity, 1)
+        if self.eviction is not None:
+            check_kind("eviction", self.eviction, *get_args(Eviction))
+        if isinstance(self.eviction, TTL):
+            self.eviction._check()
+        if self.admission is not None:
+            check_kind("admission", self.admission, MinFrequency)
+            self.admission._check()
+        check_kind("storage", self.storage, Storage)
+        self.storage._check()
+        if self.storage.reserve and self.capacity is None:
+            raise OptionError("Storage.reserve needs a capacity")
+        check_choice("missing", self.missing, "initial", "zeros")
+
+    @property
+    def takes_scores(self) -> bool:
+        return self.eviction is not None and not isinstance(self.eviction, LFU)
 
     @property
     def row_seed(self) -> int:

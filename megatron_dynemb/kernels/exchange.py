@@ -43,21 +43,25 @@ def locate(sets: list[SetView], rank: int, world: int) -> list[int]:
     return native.locate(sets, rank, world, threads())
 
 
-def initialise(sets: list[SetView], buffer: Tensor) -> None:
-    native.initialise(sets, buffer.data_ptr(), threads())
+def initialise(sets: list[SetView], evaluating: bool, buffer: Tensor) -> None:
+    native.initialise(sets, evaluating, buffer.data_ptr(), threads())
 
 
-def serve(shards: list[ShardView], counts_WT: Tensor, keys: Tensor, rows: Tensor) -> None:
+def serve(
+    shards: list[ShardView], evaluating: bool, counts_WT: Tensor, keys: Tensor, rows: Tensor
+) -> None:
     world = len(counts_WT)
-    native.serve(shards, world, counts_WT.data_ptr(), keys.data_ptr(), rows.data_ptr(), threads())
+    native.serve(
+        shards, evaluating, world, counts_WT.data_ptr(), keys.data_ptr(), rows.data_ptr(), threads()
+    )
 
 
 def point(sets: list[SetView], counts_WT: Tensor, order: Tensor, rows: Tensor) -> None:
     native.point(sets, len(counts_WT), counts_WT.data_ptr(), order.data_ptr(), rows.data_ptr())
 
 
-def gradient_record_bytes(dim: int, bfloat16: bool) -> int:
-    return native.gradient_record_bytes(dim, bfloat16)
+def gradient_record_bytes(working_set: SetView, bfloat16: bool) -> int:
+    return native.gradient_record_bytes(working_set, bfloat16)
 
 
 def pack(

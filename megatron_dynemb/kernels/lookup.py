@@ -13,7 +13,7 @@ _POOLING = {pooling.name: pooling for pooling in native.Pooling}
 class Features:
     """The features of one lookup. Each kernel runs once for all of them.
 
-    The caller keeps ids and offsets alive until `assign`, and weights for as long as this object.
+    The caller keeps ids and offsets alive until `assign`, weights and scores for longer.
     """
 
     def __init__(self) -> None:
@@ -28,6 +28,8 @@ class Features:
         num_bags: int = 0,
         weights: Tensor | None = None,
         padding: int | None = None,
+        counted: bool = True,
+        scores: Tensor | None = None,
     ) -> None:
         self._native.add(
             working_set,
@@ -40,6 +42,8 @@ class Features:
             0 if weights is None else weights.data_ptr(),
             padding is not None,
             padding or 0,
+            counted,
+            0 if scores is None else scores.data_ptr(),
         )
 
     def find_bad_offset(self) -> tuple[int, int] | None:

@@ -1,5 +1,7 @@
 """Kernels that reach one shard by key."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,9 +11,9 @@ BUCKET_LANES: int = native.BUCKET_LANES
 BUCKET_BYTES: int = native.BUCKET_BYTES
 
 
-def new_view(dim: int, seed: int, curve: tuple[float, ...]) -> ShardView:
+def new_view(dim: int, dtype: torch.dtype, seed: int, curve: tuple[float, ...]) -> ShardView:
     view = native.Shard()
-    view.dim = dim
+    view.dim, view.dtype = dim, native.Dtype[str(dtype).removeprefix("torch.")]
     view.init = native.Init(seed, *curve)
     return view
 
@@ -38,9 +40,34 @@ def reindex(shard: ShardView) -> None:
     native.reindex(shard)
 
 
-def write(shard: ShardView, keys_N: Tensor, rows_ND: Tensor) -> None:
-    native.write(shard, keys_N.data_ptr(), len(keys_N), rows_ND.data_ptr())
+def insert(shard: ShardView, keys_N: Tensor) -> Tensor:
+    """Each key's row number. The weights of new rows are left for the caller to fill."""
+    rows_N = empty(len(keys_N), torch.int64)
+    native.insert(shard, keys_N.data_ptr(), len(keys_N), rows_N.data_ptr())
+    return rows_N
 
 
 def erase(shard: ShardView, keys_N: Tensor) -> None:
     native.erase(shard, keys_N.data_ptr(), len(keys_N))
+
+
+def gather(pages: Any, rows_N: Tensor, out: Tensor) -> None:
+    native.gather(pages, rows_N.data_ptr(), len(rows_N), out.data_ptr(), threads())
+
+
+def scatter(pages: Any, rows_N: Tensor, values: Tensor) -> None:
+    native.scatter(pages, rows_N.data_ptr(), len(rows_N), values.data_ptr())
+
+
+def set_scores(shard: ShardView, rows_N: Tensor, scores_N: Tensor) -> None:
+    native.set_scores(shard, rows_N.data_ptr(), scores_N.data_ptr(), len(rows_N))
+
+
+def pop_lowest(shard: ShardView, count: int, highest_score: int) -> Tensor:
+    """Up to `count` pairs of (score, key), ascending. Erase each of them, or put it back."""
+    pairs_N2 = empty((count, 2), torch.int64)
+    return pairs_N2[: native.pop_lowest(shard, count, highest_score, pairs_N2.data_ptr())]
+
+
+def put_back(shard: ShardView, pairs_N2: Tensor) -> None:
+    native.put_back(shard, pairs_N2.data_ptr(), len(pairs_N2))

@@ -10,6 +10,7 @@ class Update(NamedTuple):
     """One table's settings for one step."""
 
     rule: str
+    time: int
     grad_scale: float
     lr: float
     weight_decay: float
@@ -27,9 +28,9 @@ def count_zeros(sets: list[SetView]) -> list[int]:
     return native.count_zeros(sets, threads())
 
 
-def count_new(sets: list[SetView]) -> list[int]:
-    """How many rows `update` will add to each shard. It must run first."""
-    return native.count_new(sets, threads())
+def count_keys(sets: list[SetView]) -> tuple[list[int], list[int]]:
+    """How many keys with a counted use each shard lacks, and has. It must precede `update`."""
+    return native.count_keys(sets, threads())
 
 
 def update(sets: list[SetView], updates: Sequence[Update]) -> None:

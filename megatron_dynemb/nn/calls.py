@@ -16,6 +16,17 @@ from megatron_dynemb.parallel.phases import phase
 from megatron_dynemb.parallel.sharded_table import ShardedTable
 
 
+class Use(NamedTuple):
+    """How a call's ids bear on admission and eviction."""
+
+    counted: bool = True
+    scores: Tensor | None = None
+    whole: bool = True  # False for a prefetch, which has the ids alone
+
+
+PLAIN, AHEAD = Use(), Use(whole=False)
+
+
 class Call(NamedTuple):
     """One feature's checked input, and the output that it needs."""
 
@@ -69,13 +80,18 @@ def _checked(first: ShardedTable, make_calls: MakeCalls) -> tuple[Channel, list[
             if (table := call.query.table).placement.channel is not channel:
                 problem = f"it is in a collection with {first.name!r}, but on other ranks"
                 raise table_error(table.name, problem)
+        zeros = [call.query for call in calls if call.query.table.spec.missing == "zeros"]
+        if len({query.evaluating for query in zeros}) > 1:
+            problem = "the tables of a collection must all be in training or all in evaluation"
+            raise table_error(zeros[0].table.name, problem)
     return channel, calls
 
 
 def _describe(operation: str, channel: Channel, queries: Sequence[Query]) -> str:
     if channel.size == 1:
         return operation
-    tables = {f"{q.table.name!r}{'' if q.trains else ' (no grad)'}" for q in queries}
+    modes = {(True, False): "", (False, False): " (no grad)", (False, True): " (evaluation)"}
+    tables = {f"{q.table.name!r}{modes[q.trains, q.evaluating]}" for q in queries}
     return f"{operation} of table {', '.join(sorted(tables))}"
 
 

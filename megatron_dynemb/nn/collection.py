@@ -1,6 +1,6 @@
 """Many features in one lookup."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -42,13 +42,22 @@ class EmbeddingCollection(nn.Module):
     def __getitem__(self, feature: str) -> Embedding | EmbeddingBag:
         return self._modules[self._positions[feature]]  # type: ignore[return-value]
 
-    def forward(self, features: Features | Any) -> dict[str, Any]:
+    def forward(
+        self,
+        features: Features | Any,
+        *,
+        count: bool | Mapping[str, bool] = True,
+        scores: Mapping[str, Tensor] | None = None,
+    ) -> dict[str, Any]:
         """Each feature's output, as its module would give it.
 
         `features` is a dict of some or all features, or TorchRec's `KeyedJaggedTensor` with all.
+        `count` is one value for all features, or like `scores` a dict for some.
         """
         given: dict[str, Tensor | Jagged] = {}
-        outputs = calls.look_up(self._first_table(), lambda: self._check(features, given))
+        outputs = calls.look_up(
+            self._first_table(), lambda: self._check(features, given, self._uses(count, scores))
+        )
         return {
             feature: self[feature]._result(input, rows)
             for (feature, input), rows in zip(given.items(), outputs, strict=True)
@@ -56,12 +65,34 @@ class EmbeddingCollection(nn.Module):
 
     def prefetch(self, features: Features | Any, *, next_step: bool = False) -> None:
         """Starts fetching the rows of a later call in this step, or in the next. Collective."""
-        calls.prefetch(self._first_table(), lambda: self._check(features, {}), next_step)
+        calls.prefetch(
+            self._first_table(),
+            lambda: self._check(features, {}, dict.fromkeys(self._positions, calls.AHEAD)),
+            next_step,
+        )
 
     def _first_table(self) -> ShardedTable:
         return self[next(iter(self._positions))].table._sharded
 
-    def _check(self, features: Any, given: dict[str, Tensor | Jagged]) -> list[calls.Call]:
+    def _uses(self, count: Any, scores: Any) -> dict[str, calls.Use]:
+        if count is True and scores is None:
+            return {}
+        counts = count if isinstance(count, Mapping) else dict.fromkeys(self._positions, count)
+        if not isinstance(scores := {} if scores is None else scores, Mapping):
+            raise self._error(f"takes scores as a dict by feature, not a {type(scores).__name__}")
+        self._check_names([*counts, *scores])
+        return {
+            name: calls.Use(counts.get(name, True), scores.get(name)) for name in self._positions
+        }
+
+    def _check_names(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self._positions:
+                raise self._error(f"has no feature {name!r}; it has {list(self._positions)}")
+
+    def _check(
+        self, features: Any, given: dict[str, Tensor | Jagged], uses: dict[str, calls.Use]
+    ) -> list[calls.Call]:
         """Also fills `given` with the inputs, in the collection's order."""
         if hasattr(features, "to_dict") and hasattr(features, "weights_or_none"):
             features = self._from_torchrec(features)
@@ -69,9 +100,11 @@ class EmbeddingCollection(nn.Module):
             raise self._error(f"takes a dict of one or more features, not {features!r:.80}")
         given.update((name, features[name]) for name in self._positions if name in features)
         if len(given) < len(features):
-            unknown = [name for name in features if name not in given]
-            raise self._error(f"has no feature {unknown[0]!r}; it has {list(self._positions)}")
-        return [self[feature]._check(feature, input) for feature, input in given.items()]
+            self._check_names(features)
+        return [
+            self[feature]._check(feature, uses.get(feature, calls.PLAIN), input)
+            for feature, input in given.items()
+        ]
 
     def _from_torchrec(self, keyed: Any) -> Features:
         """One `KeyedJaggedTensor` often feeds several collections, so other keys are left alone."""

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_dynemb.parallel.lookup import input_error
+from megatron_dynemb.config import CustomScore
+from megatron_dynemb.parallel.lookup import Query, input_error
 from megatron_dynemb.parallel.sharded_table import ShardedTable
 
 MAX_IDS = 2**31 - 1  # positions in a feature are 32-bit
@@ -61,6 +62,26 @@ def boundaries(
     if checked.numel() < closed:
         raise input_error(table, feature, "offsets that include the last one must at least be [0]")
     return checked, checked.numel() - closed
+
+
+def scores(query: Query, count: object, value: object, *, needed: bool) -> Tensor | None:
+    """A copy of a call's scores, since backward reads them. `needed` if the call will score."""
+    table, feature = query.table, query.feature
+    if not isinstance(count, bool):
+        raise input_error(table, feature, f"count must be True or False, not {count!r}")
+    if value is None:
+        if needed and count and isinstance(table.spec.eviction, CustomScore):
+            raise input_error(table, feature, "CustomScore needs scores=, one for each id")
+        return None
+    if not table.spec.takes_scores:
+        raise input_error(table, feature, "scores need eviction by LRU, TTL or CustomScore")
+    if not count:
+        raise input_error(table, feature, "scores do not go with count=False, which scores nothing")
+    checked = integers(table, feature, "scores", value)
+    if checked.shape != query.ids.shape:
+        problem = f"scores must have shape {tuple(query.ids.shape)}, not {tuple(checked.shape)}"
+        raise input_error(table, feature, problem)
+    return checked.clamp(min=1 - 2**63)  # the smallest int64 stands for no score
 
 
 def _on_cpu(table: ShardedTable, feature: str | None, name: str, value: object) -> Tensor:

@@ -58,22 +58,28 @@ class TableModule(nn.Module):
         return self.table.dim
 
     def _call(
-        self,
-        table: Table,
-        feature: str | None,
-        ids: Tensor,
-        shape: tuple[int, ...],
-        pooling: str = "none",
-        offsets: Tensor | None = None,
-        num_bags: int = 0,
-        weights: Tensor | None = None,
+        self, table: Table, query: Query, shape: tuple[int, ...], use: calls.Use
     ) -> calls.Call:
-        sharded = table._sharded
+        """Completes a query that has its ids and bags."""
+        sharded = query.table
         trains = table.requires_grad and torch.is_grad_enabled()
+        evaluating = not table.training and sharded.spec.missing == "zeros"
+        if trains and evaluating:
+            problem = "missing='zeros' cannot train after model.eval(); use torch.no_grad()"
+            raise input_error(sharded, query.feature, problem)
+        scores = None
+        if use.scores is not None or use.counted is not True or sharded.spec.eviction is not None:
+            scores = inputs.scores(query, use.counted, use.scores, needed=trains and use.whole)
         split = self.tp_input == "split"
-        padding = self.padding_idx
         query = Query(
-            sharded, ids, pooling, offsets, num_bags, weights, padding, trains, split, feature
+            *query[:6],
+            self.padding_idx,
+            use.counted,
+            scores,
+            trains,
+            evaluating,
+            split,
+            query.feature,
         )
         output = (*shape, sharded.dim), self.output_dtype or table._output_dtype
         return calls.Call(query, output, table)
@@ -111,26 +117,42 @@ class Embedding(TableModule):
         )
 
     @overload
-    def forward(self, input: Tensor) -> Tensor: ...
+    def forward(
+        self, input: Tensor, *, count: bool = ..., scores: Tensor | None = ...
+    ) -> Tensor: ...
     @overload
-    def forward(self, input: Jagged) -> Jagged: ...
-    def forward(self, input: Tensor | Jagged) -> Tensor | Jagged:
-        """One row for each id. Ids of any shape give that shape with `dim` added."""
-        (rows,) = calls.look_up(self.table._sharded, lambda: [self._check(None, input)])
+    def forward(
+        self, input: Jagged, *, count: bool = ..., scores: Tensor | None = ...
+    ) -> Jagged: ...
+    def forward(
+        self, input: Tensor | Jagged, *, count: bool = True, scores: Tensor | None = None
+    ) -> Tensor | Jagged:
+        """One row for each id. Ids of any shape give that shape with `dim` added.
+
+        Args:
+            count: False trains the rows that are stored, but inserts, admits and scores nothing:
+                for negatives and tied targets.
+            scores: An integer for each id, such as a timestamp, for the table's eviction.
+        """
+        use = calls.Use(count, scores)
+        (rows,) = calls.look_up(self.table._sharded, lambda: [self._check(None, use, input)])
         return self._result(input, rows)
 
     def prefetch(self, input: Tensor | Jagged, *, next_step: bool = False) -> None:
         """Starts fetching the rows of a later call in this step, or in the next. Collective."""
-        calls.prefetch(self.table._sharded, lambda: [self._check(None, input)], next_step)
+        calls.prefetch(
+            self.table._sharded, lambda: [self._check(None, calls.AHEAD, input)], next_step
+        )
 
-    def _check(self, feature: str | None, input: Tensor | Jagged) -> calls.Call:
+    def _check(self, feature: str | None, use: calls.Use, input: Tensor | Jagged) -> calls.Call:
         table = self.table
         if not isinstance(input, Jagged):
             ids = inputs.integers(table._sharded, feature, "ids", input)
-            return self._call(table, feature, ids, ids.shape)
+            return self._call(table, Query(table._sharded, ids, feature=feature), ids.shape, use)
         ids = inputs.integers(table._sharded, feature, "ids", input.values)
         offsets, _ = inputs.boundaries(table._sharded, feature, ids, input.offsets, closed=True)
-        return self._call(table, feature, ids, ids.shape, offsets=offsets)
+        query = Query(table._sharded, ids, offsets=offsets, feature=feature)
+        return self._call(table, query, ids.shape, use)
 
     def _result(self, input: Tensor | Jagged, rows: Tensor) -> Tensor | Jagged:
         return input._replace(values=rows) if isinstance(input, Jagged) else rows
@@ -176,9 +198,15 @@ class EmbeddingBag(TableModule):
         input: Tensor | Jagged,
         offsets: Tensor | None = None,
         per_sample_weights: Tensor | None = None,
+        *,
+        count: bool = True,
+        scores: Tensor | None = None,
     ) -> Tensor:
-        """One row for each bag of `[bags, length]` ids, flat ids with offsets, or a `Jagged`."""
-        arguments = None, input, offsets, per_sample_weights
+        """One row for each bag of `[bags, length]` ids, flat ids with offsets, or a `Jagged`.
+
+        `count` and `scores` are as in `Embedding`.
+        """
+        arguments = None, calls.Use(count, scores), input, offsets, per_sample_weights
         return calls.look_up(self.table._sharded, lambda: [self._check(*arguments)])[0]
 
     def prefetch(
@@ -190,12 +218,13 @@ class EmbeddingBag(TableModule):
         next_step: bool = False,
     ) -> None:
         """Starts fetching the rows of a later call in this step, or in the next. Collective."""
-        arguments = None, input, offsets, per_sample_weights
+        arguments = None, calls.AHEAD, input, offsets, per_sample_weights
         calls.prefetch(self.table._sharded, lambda: [self._check(*arguments)], next_step)
 
     def _check(
         self,
         feature: str | None,
+        use: calls.Use,
         input: Tensor | Jagged,
         offsets: Tensor | None = None,
         weights: Tensor | None = None,
@@ -219,7 +248,8 @@ class EmbeddingBag(TableModule):
             if self.mode != "sum":
                 raise input_error(sharded, feature, f"weights need mode='sum', not {self.mode!r}")
             weights = inputs.floats(sharded, feature, "weights", weights, ids.shape)
-        return self._call(table, feature, ids, (bags,), self.mode, offsets, bags, weights)
+        query = Query(sharded, ids, self.mode, offsets, bags, weights, feature=feature)
+        return self._call(table, query, (bags,), use)
 
     def _result(self, input: Tensor | Jagged, rows: Tensor) -> Tensor:
         return rows

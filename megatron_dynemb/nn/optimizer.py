@@ -13,8 +13,8 @@ from megatron_dynemb.config.checks import OptionError, check_number
 from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.nn import unstepped
 from megatron_dynemb.nn.model import Model, shard, states_of
-from megatron_dynemb.parallel import gradients, step
-from megatron_dynemb.parallel.sharded_table import ShardedTable, by_channel, describe
+from megatron_dynemb.parallel import bounds, gradients, step
+from megatron_dynemb.parallel.sharded_table import ShardedTable, by_channel, describe, on_all_ranks
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -30,7 +30,11 @@ class TableOptimizer(torch.optim.Optimizer):
         super().__init__(groups or [{"params": []}], defaults)
         for table, rule in rules.items():
             table.shard.reset_state(*rule._state(table.dim))
-            table.optimizer, table.steps = weakref.ref(self), 0
+            table.optimizer, table.rule, table.steps = weakref.ref(self), rule, 0
+        reserved = [table for table in rules if table.spec.storage.reserve]
+        for table in reserved:
+            table.end_working_set()  # reserving moves rows
+        on_all_ranks("reserving capacity", reserved, bounds.reserve_capacity)
 
     @property
     def _clipped(self) -> list[ShardedTable]:
@@ -43,15 +47,14 @@ class TableOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the touched rows and uses up their gradients.
 
-        It finalizes first, which is collective, if that has not been done since the last backward.
+        Collective. It finalizes first, if that has not been done since the last backward.
         """
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._finalize()
         groups = self.param_groups[: len(self._tables)]
         updates = [self._update(*pair) for pair in zip(self._tables, groups, strict=True)]
-        step.update(self._tables, updates)
-        step.end(self._tables)
+        step.take(self._tables, updates)
         for table in self._tables:
             if table.steps == 1:
                 unstepped.note_used(table)
@@ -63,6 +66,7 @@ class TableOptimizer(torch.optim.Optimizer):
         beta1, beta2 = group.get("betas", (0.0, 0.0))
         return kernels.step.Update(
             rule=self._rules[table]._kernel,
+            time=table.clock.steps,
             grad_scale=table.total_scale,
             lr=float(group["lr"]),
             weight_decay=float(group["weight_decay"]),

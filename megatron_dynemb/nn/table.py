@@ -2,12 +2,21 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
-from megatron_dynemb.config import Exchange, Initializer, Normal, OptimizerRule, TableSpec
+from megatron_dynemb.config import (
+    Eviction,
+    Exchange,
+    Initializer,
+    MinFrequency,
+    Normal,
+    OptimizerRule,
+    Storage,
+    TableSpec,
+)
 from megatron_dynemb.errors import table_error
 from megatron_dynemb.nn import freezing, inputs, unstepped
 from megatron_dynemb.parallel import access
@@ -23,7 +32,14 @@ class TableStats:
     rows: int
     bytes: int
     """Allocated for the index, keys, rows and optimizer state."""
+    hits: int
+    """Keys that a step trained and had stored already. Like the next three, once for each step."""
     inserts: int
+    evictions: int
+    refusals: int
+    """Keys whose gradient was dropped because they were not admitted yet."""
+    forgotten_counts: int
+    """Admission counters that were dropped to make room for others."""
     ids: int
     """Looked up in training."""
     distinct_ids: int
@@ -46,6 +62,11 @@ class Table(nn.Module):
         init: The distribution of first rows.
         seed: Seeds the first rows. torch's random state is not used.
         optimizer: The update rule. Unset, it follows Megatron's config, or else is Adam.
+        capacity: The most rows that the whole table keeps. Unset, it grows without bound.
+        eviction: Which rows go first. With a capacity, the default is `LRU()`.
+        admission: Which keys get a row. Unset, all that are trained.
+        storage: The rows' type, and whether to allocate the capacity at set-up.
+        missing: What a key that is not stored reads as after `model.eval()`.
         exchange: How gradients travel.
     """
 
@@ -57,11 +78,26 @@ class Table(nn.Module):
         init: Initializer = Normal(),  # noqa: B008 - frozen
         seed: int = 0,
         optimizer: OptimizerRule | None = None,
+        capacity: int | None = None,
+        eviction: Eviction | None = None,
+        admission: MinFrequency | None = None,
+        storage: Storage = Storage(),  # noqa: B008 - frozen
+        missing: Literal["initial", "zeros"] = "initial",
         exchange: Exchange = Exchange(),  # noqa: B008 - frozen
     ) -> None:
         super().__init__()
         spec = TableSpec(
-            name=name, dim=dim, init=init, seed=seed, optimizer=optimizer, exchange=exchange
+            name=name,
+            dim=dim,
+            init=init,
+            seed=seed,
+            optimizer=optimizer,
+            capacity=capacity,
+            eviction=eviction,
+            admission=admission,
+            storage=storage,
+            missing=missing,
+            exchange=exchange,
         )
         self._sharded = ShardedTable(spec)
         self._output_dtype = torch.get_default_dtype()
@@ -79,17 +115,26 @@ class Table(nn.Module):
     def read(self, keys: Tensor) -> Tensor:
         """The rows of `keys`, stored or not, outside autograd. Collective."""
         flat = self._shared_keys("read", keys)
-        return access.read(self._sharded, flat).view(*keys.shape, self.dim)
+        rows = access.read(self._sharded, flat, evaluating=not self.training)
+        return rows.view(*keys.shape, self.dim)
 
     def contains(self, keys: Tensor) -> Tensor:
         """Whether each key is stored. Collective."""
         flat = self._shared_keys("contains", keys)
         return access.contains(self._sharded, flat).view(keys.shape)
 
+    def scores(self, keys: Tensor) -> Tensor:
+        """Each key's eviction score, or the smallest int64 if it is not stored. Collective."""
+        if self._sharded.spec.eviction is None:
+            raise table_error(self.name, "it keeps no scores, since it has no eviction")
+        flat = self._shared_keys("scores", keys)
+        return access.scores(self._sharded, flat).view(keys.shape)
+
     def write(self, keys: Tensor, rows: Tensor) -> None:
         """Stores rows; a stored key keeps its optimizer state. Collective.
 
-        Of several rows for one key, the first one of the lowest rank wins.
+        Of several rows for one key, the first one of the lowest rank wins. Admission does not
+        apply, but the capacity does.
         """
 
         def check() -> list[Tensor]:
@@ -113,7 +158,8 @@ class Table(nn.Module):
         """Totals over the ranks, which is collective, or with `local` this rank's own."""
         table = self._sharded
         table.note_peak()
-        totals = {"rows": len(table.shard), "bytes": table.shard.nbytes, **asdict(table.counters)}
+        size = table.shard.nbytes + (0 if table.candidates is None else table.candidates.nbytes)
+        totals = {"rows": len(table.shard), "bytes": size, **asdict(table.counters)}
         if not local:
             channel = table.placement.channel
             peak = totals.pop("working_set_peak_bytes")
@@ -131,8 +177,8 @@ class Table(nn.Module):
         for begin in range(0, size, batch):
             if table.epoch != epoch:
                 raise table_error(self.name, "it changed while local_rows() was being read")
-            end = min(begin + batch, size)
-            yield shard.keys.copy(begin, end)[:, 0], shard.weights.copy(begin, end)
+            rows = range(begin, min(begin + batch, size))
+            yield shard.keys.take(rows)[:, 0], shard.weights.take(rows).float()
 
     def grad(self) -> tuple[Tensor, Tensor]:
         """After finalize, the touched keys that this rank owns, sorted, and their gradients."""
@@ -152,7 +198,7 @@ class Table(nn.Module):
             return self._keys(keys)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`.half()` and its kin set the type of the outputs. Rows stay in float32."""
+        """`.half()` and its kin set the type of the outputs. Rows keep theirs."""
         probe = fn(torch.empty(0, dtype=self._output_dtype, device="cpu"))
         if not probe.is_cpu:
             problem = f"it cannot move to {probe.device}: this build has CPU kernels only"
@@ -165,8 +211,9 @@ class Table(nn.Module):
         parts: list[Any] = [repr(self.name), f"dim={self.dim}", f"local_rows={len(table.shard)}"]
         if table.bound is not None and table.bound.channel.size > 1:
             parts.append(f"row-wise over {table.bound.channel.size} ranks")
-        if table.spec.optimizer is not None:
-            parts.append(f"optimizer={table.spec.optimizer}")
+        for option in ("optimizer", "capacity", "eviction", "admission"):
+            if (value := getattr(table.spec, option)) is not None:
+                parts.append(f"{option}={value}")
         if not self.requires_grad:
             parts.append("frozen")
         return ", ".join(parts)

@@ -10,20 +10,21 @@ import torch
 from torch import Tensor
 
 from megatron_dynemb import kernels
+from megatron_dynemb.config import LFU
 from megatron_dynemb.errors import table_error
-from megatron_dynemb.parallel.channel import Channel
+from megatron_dynemb.parallel import bounds, sharded_table
 from megatron_dynemb.parallel.lookup import Lookup, Query
 from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
 from megatron_dynemb.store import allocate
 
 
-class _Route:
+class Route:
     """Carries tensors with one item per key to the keys' owners, and answers back."""
 
     def __init__(self, table: ShardedTable, what: str, keys_N: Tensor) -> None:
         self._channel = channel = table.placement.channel
         if channel.size > 1:
-            owners_N = kernels.shard.owners(keys_N, channel.size)
+            owners_N = kernels.shard.owners(keys_N.contiguous(), channel.size)
             self._order = owners_N.argsort(stable=True)
             sent_W1 = owners_N.bincount(minlength=channel.size)[:, None]
             agreed = channel.agree(what, [table.placement.column], sent_W1)
@@ -42,17 +43,26 @@ class _Route:
         return torch.empty_like(received).index_copy_(0, self._order, received)
 
 
-def read(table: ShardedTable, keys_N: Tensor) -> Tensor:
+def read(table: ShardedTable, keys_N: Tensor, *, evaluating: bool) -> Tensor:
     rows_ND = allocate((len(keys_N), table.dim), torch.float32)
-    channel, what = table.placement.channel, describe("read", [table])
+    query = Query(table, keys_N, evaluating=evaluating and table.spec.missing == "zeros")
+    what = describe("read in evaluation" if query.evaluating else "read", [table])
     # A set of its own, so that one large read leaves no large scratch set behind.
-    Lookup(channel, what, [Query(table, keys_N)], keep_rows=True).pool([rows_ND])
+    Lookup(table.placement.channel, what, [query], keep_rows=True).pool([rows_ND])
     return rows_ND
 
 
 def contains(table: ShardedTable, keys_N: Tensor) -> Tensor:
-    route = _Route(table, describe("contains", [table]), keys_N)
-    return route.back(table.shard.contains(route.to_owners(keys_N)))
+    route = Route(table, describe("contains", [table]), keys_N)
+    return route.back(table.shard.find(route.to_owners(keys_N)) >= 0)
+
+
+def scores(table: ShardedTable, keys_N: Tensor) -> Tensor:
+    route = Route(table, describe("scores", [table]), keys_N)
+    rows = table.shard.find(route.to_owners(keys_N))
+    found = torch.full_like(rows, bounds.NO_SCORE)
+    found[rows >= 0] = table.shard.take(rows[rows >= 0], ["scores"])["scores"]
+    return route.back(found)
 
 
 def write(table: ShardedTable, check: Callable[[], list[Tensor]]) -> None:
@@ -60,10 +70,14 @@ def write(table: ShardedTable, check: Callable[[], list[Tensor]]) -> None:
     what = describe("write", [table])
     keys_N, rows_ND = _gather_change(table, what, check)
     table.end_working_set()  # before reserving, which may move rows that slots point at
-    _on_all_ranks(table, what, lambda: table.shard.reserve_for(keys_N))
+    on_all_ranks(table, what, lambda: table.shard.reserve_for(keys_N))
     before = len(table.shard)
-    table.shard.write(keys_N, rows_ND)
+    score = 0 if isinstance(table.spec.eviction, LFU) else table.clock.now
+    table.shard.put({"keys": keys_N, "weights": rows_ND}, score)
     table.counters.inserts += len(table.shard) - before
+    if table.candidates is not None:
+        table.candidates.erase(keys_N)
+    bounds.enforce([table])
 
 
 def erase(table: ShardedTable, check: Callable[[], list[Tensor]]) -> None:
@@ -71,6 +85,8 @@ def erase(table: ShardedTable, check: Callable[[], list[Tensor]]) -> None:
     (keys_N,) = _gather_change(table, describe("erase", [table]), check)
     table.end_working_set()
     table.shard.erase(keys_N)
+    if table.candidates is not None:
+        table.candidates.erase(keys_N)
 
 
 def _gather_change(
@@ -88,26 +104,13 @@ def _gather_change(
                 "zero_grad() first",
             )
 
-    _on_all_ranks(table, what, prepare)
-    route = _Route(table, what, tensors[0])
+    on_all_ranks(table, what, prepare)
+    route = Route(table, what, tensors[0])
     owned = [route.to_owners(tensor) for tensor in tensors]
     replicas = table.placement.replicas
-    if replicas.size == 1:
-        return owned
-    mine_R1 = torch.full((replicas.size, 1), len(owned[0]), device="cpu")
-    sizes = replicas.agree(what, [table.placement.replica_column], mine_R1).counts_WT[:, 0].tolist()
-    sent = mine_R1[:, 0].tolist()
-    return [
-        replicas.all_to_all(torch.cat([t] * replicas.size), sent, sizes).received for t in owned
-    ]
+    return owned if replicas.size == 1 else [torch.cat(replicas.gather(what, t)) for t in owned]
 
 
-def _on_all_ranks(table: ShardedTable, what: str, action: Callable[[], None]) -> None:
+def on_all_ranks(table: ShardedTable, what: str, action: Callable[[], None]) -> None:
     """Runs a local action. If it fails anywhere, every rank that holds the table raises."""
-
-    def within(channel: Channel, inner: Callable[[], None]) -> None:
-        with channel.sharing_errors(what):
-            inner()
-        channel.agree(what)
-
-    within(table.placement.replicas, lambda: within(table.placement.channel, action))
+    sharded_table.on_all_ranks(what, [table], lambda _: action())

@@ -32,6 +32,7 @@ class Header(NamedTuple):
     failed: int = 0
     joinable: int = 0  # a rank in `de.join` can take part in this operation
     full: int = 0  # a working set is past its bound
+    evaluating: int = 0  # missing keys may read as zeros
     volume: int = 0  # how much this rank is about to send
 
 
@@ -41,6 +42,7 @@ class Agreement(NamedTuple):
     counts_WT: Tensor  # how many items of each table each rank will send to this one
     volume: int  # the largest of any rank
     full: bool  # on any rank
+    evaluating: bool
     joined: int  # ranks in `de.join`
 
 
@@ -108,7 +110,9 @@ class Channel:
             if error is not None:
                 raise TableError(error)
             counts_WT = allocate((1, 0), torch.int64) if counts_WT is None else counts_WT
-            return Agreement(counts_WT, header.volume, bool(header.full), what == JOINED)
+            return Agreement(
+                counts_WT, header.volume, bool(header.full), bool(header.evaluating), what == JOINED
+            )
         header = header._replace(tag=_tag(what), failed=error is not None)
         fields = len(header)
         mine = allocate((self.size, fields + self.num_columns), torch.int64).zero_()
@@ -126,7 +130,8 @@ class Channel:
             raise self._explain(what, error)
         counts_WT = theirs[:, fields:] if columns is None else theirs[:, fields:][:, columns]
         volume = max((h.volume for h in active), default=0)
-        return Agreement(counts_WT.contiguous(), volume, any(h.full for h in active), joined)
+        full, evaluating = any(h.full for h in active), any(h.evaluating for h in active)
+        return Agreement(counts_WT.contiguous(), volume, full, evaluating, joined)
 
     def _explain(self, what: str, error: str | None) -> TableError:
         reports: list[Any] = [None] * self.size
@@ -171,6 +176,15 @@ class Channel:
         with _reporting_lost_ranks(self._what):
             work = dist.all_to_all_single(received, message, expected, sent, group, asynchronous)
         return Transfer(received, work, message, self._what)
+
+    def gather(self, what: str, items: Tensor) -> list[Tensor]:
+        """Every rank's items, which may differ in number. Collective."""
+        if self.size == 1:
+            return [items]
+        mine_W1 = torch.full((self.size, 1), len(items), device="cpu")
+        sizes = self.agree(what, [0], mine_W1).counts_WT[:, 0].tolist()
+        copies = torch.cat([items] * self.size)
+        return list(self.all_to_all(copies, [len(items)] * self.size, sizes).received.split(sizes))
 
     def sum(self, what: str, values: list[Any], dtype: torch.dtype) -> list[Any]:
         """Adds up the ranks' values. Collective."""

@@ -26,6 +26,7 @@ class Request:
     asked_WT: Tensor
     owed_WT: Tensor
     owed_keys: Tensor
+    evaluating: bool = False
 
 
 class WorkingSetFull(Exception):
@@ -53,7 +54,14 @@ def request_rows(
         owed_keys = _exchange_keys(channel, keys, asked_WT, agreed.counts_WT)
         first_slots = [view.routed for view in views]
         request = Request(
-            channel, tables, first_slots, order, asked_WT, agreed.counts_WT, owed_keys
+            channel,
+            tables,
+            first_slots,
+            order,
+            asked_WT,
+            agreed.counts_WT,
+            owed_keys,
+            agreed.evaluating,
         )
     for view in views:
         view.routed = view.size
@@ -64,12 +72,10 @@ def receive_rows(
     request: Request, sets: dict[ShardedTable, WorkingSet], *, asynchronous: bool
 ) -> None:
     """Answers the other ranks, and points this rank's slots at their answers."""
-    channel, tables = request.channel, request.tables
+    tables = request.tables
     views = [sets[table].view for table in tables]
     try:
-        transfer = _exchange_rows(
-            channel, tables, request.owed_keys, request.owed_WT, request.asked_WT, asynchronous
-        )
+        transfer = _exchange_rows(request, asynchronous)
     except BaseException:
         for view, first_slot in zip(views, request.first_slots, strict=True):
             view.routed = min(view.routed, first_slot)  # these slots have no rows: ask again
@@ -85,14 +91,14 @@ def receive_rows(
             working_set.arriving.append((first_slot, transfer))
 
 
-def locate_own_rows(channel: Channel, sets: list[WorkingSet]) -> None:
+def locate_own_rows(channel: Channel, sets: list[WorkingSet], evaluating: bool = False) -> None:
     """Points new slots that this rank owns into its shard, or at first rows. Sends nothing."""
     views = [working_set.view for working_set in sets]
     absent = kernels.exchange.locate(views, channel.rank, channel.size)
     if any(absent):
-        floats = sum(count * s.dim for count, s in zip(absent, sets, strict=True))
-        buffer = allocate(floats, torch.float32)
-        kernels.exchange.initialise(views, buffer)
+        words = sum(count * s.row_words for count, s in zip(absent, sets, strict=True))
+        buffer = allocate(words, torch.float32)
+        kernels.exchange.initialise(views, evaluating, buffer)
         for count, working_set in zip(absent, sets, strict=True):
             working_set.buffers.append(buffer)
             working_set.buffered_rows += count
@@ -110,27 +116,25 @@ def serve_until_all_join(channel: Channel) -> None:
         nothing_WT = torch.zeros_like(owed_WT)
         keys = _exchange_keys(channel, allocate(0, torch.int64), nothing_WT, owed_WT)
         tables = [channel.tables[column] for column in columns.tolist()]
-        _exchange_rows(channel, tables, keys, owed_WT, nothing_WT, asynchronous=False)
+        request = Request(
+            channel, tables, [], keys[:0], nothing_WT, owed_WT, keys, agreed.evaluating
+        )
+        _exchange_rows(request, asynchronous=False)
 
 
 def _exchange_keys(channel: Channel, keys: Tensor, asked_WT: Tensor, owed_WT: Tensor) -> Tensor:
     return channel.all_to_all(keys, asked_WT.sum(1).tolist(), owed_WT.sum(1).tolist()).received
 
 
-def _exchange_rows(
-    channel: Channel,
-    tables: list[ShardedTable],
-    owed_keys: Tensor,
-    owed_WT: Tensor,
-    asked_WT: Tensor,
-    asynchronous: bool,
-) -> Transfer:
-    dims_T = owed_WT.new_tensor([table.dim for table in tables])
-    floats_WT = owed_WT * dims_T
-    sent = floats_WT.sum(1).tolist()
+def _exchange_rows(request: Request, asynchronous: bool) -> Transfer:
+    tables, owed_WT = request.tables, request.owed_WT
+    words_T = owed_WT.new_tensor([table.working.row_words for table in tables])
+    words_WT = owed_WT * words_T
+    sent = words_WT.sum(1).tolist()
     rows = allocate(sum(sent), torch.float32)
-    kernels.exchange.serve([table.shard.view for table in tables], owed_WT, owed_keys, rows)
-    for table, floats in zip(tables, floats_WT.sum(0).tolist(), strict=True):
-        table.counters.bytes_sent += 4 * floats
-    expected = (asked_WT * dims_T).sum(1).tolist()
-    return channel.all_to_all(rows, sent, expected, asynchronous=asynchronous)
+    shards = [table.shard.view for table in tables]
+    kernels.exchange.serve(shards, request.evaluating, owed_WT, request.owed_keys, rows)
+    for table, words in zip(tables, words_WT.sum(0).tolist(), strict=True):
+        table.counters.bytes_sent += 4 * words
+    expected = (request.asked_WT * words_T).sum(1).tolist()
+    return request.channel.all_to_all(rows, sent, expected, asynchronous=asynchronous)

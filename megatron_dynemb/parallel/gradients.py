@@ -142,7 +142,7 @@ def _add(
 
 
 def _record_bytes(tables: list[ShardedTable], narrow: list[bool]) -> Tensor:
-    sizes = map(kernels.exchange.gradient_record_bytes, (table.dim for table in tables), narrow)
+    sizes = map(kernels.exchange.gradient_record_bytes, (t.sums.view for t in tables), narrow)
     return torch.tensor(list(sizes), device="cpu")
 
 

@@ -23,7 +23,10 @@ class Query(NamedTuple):
     num_bags: int = 0
     weights: Tensor | None = None
     padding: int | None = None
+    counted: bool = True
+    scores: Tensor | None = None
     trains: bool = False
+    evaluating: bool = False  # of a table whose missing keys then read as zeros
     split_over_tp: bool = False
     feature: str | None = None
 
@@ -47,13 +50,15 @@ class Lookup:
         self._queries = queries
         training = list(dict.fromkeys(query.table for query in queries if query.trains))
         bounded = [table for table in training if table.sums is not table.working]
+        evaluating = any(query.evaluating for query in queries)
         while True:
-            header = Header(joinable=not prefetch, full=any(table.is_full for table in bounded))
+            full = any(table.is_full for table in bounded)
+            header = Header(joinable=not prefetch, full=full, evaluating=evaluating)
             with channel.sharing_errors(what):
                 self._sets = self._choose_sets(training, keep_rows)
                 sizes = [table.working.view.size for table in training]
                 self._features = assign_slots(queries, self._sets)
-                if not keep_rows and channel.size > 1:
+                if channel.size > 1 and not (keep_rows or evaluating):
                     self._borrow_rows()
             try:
                 request = fetch.request_rows(channel, what, self._sets, header)
@@ -64,7 +69,7 @@ class Lookup:
                     table.replace_working_set()
         if request is not None:
             fetch.receive_rows(request, self._sets, asynchronous=prefetch)
-        fetch.locate_own_rows(channel, list(self._sets.values()))
+        fetch.locate_own_rows(channel, list(self._sets.values()), evaluating)
 
         self._epochs = {table: table.epoch for table in self._sets}
         self._rows = [s.buffers for s in self._sets.values()] if keep_rows else None
@@ -143,9 +148,9 @@ def assign_slots(
     """Checks the offsets, then gives every id a slot in its table's set."""
     features = kernels.Features()
     new_slots = dict.fromkeys(sets, 0)
-    for table, ids, pooling, offsets, num_bags, weights, padding, *_ in queries:
-        features.add(sets[table].view, ids, pooling, offsets, num_bags, weights, padding)
-        new_slots[table] += ids.numel()
+    for query in queries:
+        features.add(sets[query.table].view, *query[1:9])  # from `ids` to `scores`
+        new_slots[query.table] += query.ids.numel()
     if bad := features.find_bad_offset():
         raise _offset_error(queries[bad[0]], bad[1])
     for table, count in new_slots.items():

@@ -1,13 +1,13 @@
 """One rank's state of a table: its shard, its place among the ranks, and the step in progress."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from megatron_dynemb.config import TableSpec
-from megatron_dynemb.errors import table_error
+from megatron_dynemb.config import LRU, OptimizerRule, TableSpec
+from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.parallel.channel import Channel
 from megatron_dynemb.parallel.working_set import WorkingSet
 from megatron_dynemb.store import Shard
@@ -37,11 +37,27 @@ _UNSHARDED = Placement(channel=_ALONE, replicas=_ALONE)
 class Counters:
     """Running totals of this rank, for `Table.stats`."""
 
+    hits: int = 0
     inserts: int = 0
+    evictions: int = 0
+    refusals: int = 0
+    forgotten_counts: int = 0
     ids: int = 0
     distinct_ids: int = 0
     bytes_sent: int = 0
     working_set_peak_bytes: int = 0
+
+
+@dataclass
+class Clock:
+    """A table's time. Unlike the optimizer's step count, it outlives the optimizer."""
+
+    steps: int = 0
+    latest_score: int | None = None
+
+    @property
+    def now(self) -> int:
+        return self.steps if self.latest_score is None else self.latest_score
 
 
 def _nothing() -> None:
@@ -54,19 +70,25 @@ class ShardedTable:
     def __init__(self, spec: TableSpec) -> None:
         self.spec, self.name, self.dim = spec, spec.name, spec.dim
         self.shard = Shard(spec)
+        # The admission counters: a small table whose rows are counts, and which forgets by LRU.
+        counts = TableSpec(name=spec.name, dim=1, eviction=LRU())
+        self.candidates = None if spec.admission is None else Shard(counts)
+        self.clock = Clock()
+        self.exports: list[Any] = []  # the tokens that deltas may start from
         self.bound: Placement | None = None
         self.counters = Counters()
         self.optimizer: Callable[[], Any] = _nothing  # a weak reference
         self.timers: Callable[[], Any] = _nothing  # Megatron's, if there are any
+        self.rule: OptimizerRule | None = None
         self.steps = 0
 
-        self.working = WorkingSet(self.shard)
+        self.working = self._new_training_set()
         self.scratch = WorkingSet(self.shard)  # for one lookup that trains nothing
         self.upcoming = WorkingSet(self.shard)  # the next step's keys, routed early
         self.early_requests: list[Request] = []
         # Owners sum into the working set itself, unless that may be freed in mid-step.
         bounded = spec.exchange.working_set_bytes is not None
-        self.sums = WorkingSet(self.shard) if bounded else self.working
+        self.sums = self._new_training_set() if bounded else self.working
 
         self.epoch = 0  # counts ended working sets, so that a late backward is noticed
         self.has_gradient = False  # a backward has run on this rank
@@ -74,6 +96,9 @@ class ShardedTable:
         self.awaiting_recompute = 0
         self.grad_scale = 1.0  # clips and loss scales that the sums have not had yet
         self.merged = False  # every replica holds the sum of all replicas
+
+    def _new_training_set(self) -> WorkingSet:
+        return WorkingSet(self.shard, with_scores=self.spec.takes_scores)
 
     @property
     def placement(self) -> Placement:
@@ -117,7 +142,7 @@ class ShardedTable:
     def replace_working_set(self) -> None:
         """Frees the slots in mid-step. Their gradients must have been sent."""
         self.note_peak()
-        retired, self.working = self.working, WorkingSet(self.shard)
+        retired, self.working = self.working, self._new_training_set()
         retired.hand_over(self.working)
 
     def end_working_set(self) -> None:
@@ -146,6 +171,30 @@ def by_channel(
         placement = table.placement
         groups.setdefault(placement.replicas if replicas else placement.channel, []).append(table)
     return sorted(groups.items(), key=lambda group: group[0].ranks)
+
+
+def on_all_ranks(
+    what: str, tables: Sequence[ShardedTable], action: Callable[[ShardedTable], None]
+) -> None:
+    """Runs a local action for each table. If one fails, all ranks that hold the tables raise."""
+    failure: Exception | None = None
+    try:
+        for table in tables:
+            action(table)
+    except Exception as error:
+        failure = error
+    # Shard groups first, so that each rank can pass what it has learnt on to its replicas.
+    for channel, _ in by_channel(tables) + by_channel(tables, replicas=True):
+        if channel.size > 1:
+            try:
+                with channel.sharing_errors(what):
+                    if failure is not None:
+                        raise failure
+                channel.agree(what)
+            except TableError as shared:
+                failure = shared
+    if failure is not None:
+        raise failure
 
 
 def describe(operation: str, tables: Iterable[ShardedTable]) -> str:

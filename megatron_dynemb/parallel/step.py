@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from megatron_dynemb import kernels
-from megatron_dynemb.parallel import lookahead
+from megatron_dynemb.parallel import bounds, lookahead
 from megatron_dynemb.parallel.phases import phase
-from megatron_dynemb.parallel.sharded_table import ShardedTable
+from megatron_dynemb.parallel.sharded_table import ShardedTable, on_all_ranks
 
 
 def squared_norms(tables: Sequence[ShardedTable]) -> list[float]:
@@ -19,24 +19,52 @@ def count_zeros(tables: Sequence[ShardedTable]) -> int:
     return sum(kernels.step.count_zeros([table.sums.view for table in tables]))
 
 
-def update(tables: Sequence[ShardedTable], updates: Sequence[kernels.step.Update]) -> None:
-    """Updates the touched rows that this rank owns. Sends nothing."""
+def make_room(tables: Sequence[ShardedTable]) -> list[int]:
+    """Allocates what the update will need, and returns how many of its keys each shard has.
+
+    Collective. If a rank lacks the memory, all raise, and the step can still be taken later.
+    """
+    new, stored = kernels.step.count_keys([table.sums.view for table in tables])
+    new_rows = dict(zip(tables, new, strict=True))
+
+    def reserve(table: ShardedTable) -> None:
+        if new_rows[table]:
+            # Slots point into the first page, which moves while it is small.
+            table.working.buffers += table.shard.weights.pages[:1]
+            table.shard.reserve(new_rows[table])
+            if table.candidates is not None:
+                table.candidates.reserve(new_rows[table])
+
+    on_all_ranks("an optimizer step", tables, reserve)
+    return stored
+
+
+def take(tables: Sequence[ShardedTable], updates: Sequence[kernels.step.Update]) -> None:
+    """Admits, inserts, updates, scores and evicts, and ends the step. Collective."""
     if not tables:
         return
     with phase("update", tables[0]):
-        sums = [table.sums.view for table in tables]
-        new_rows = kernels.step.count_new(sums)
-        for table, count in zip(tables, new_rows, strict=True):
-            if count:
-                table.shard.reserve(count)
-        kernels.step.update(sums, updates)
-    for table, count in zip(tables, new_rows, strict=True):
-        table.counters.inserts += count
-        table.steps += 1
+        hits = make_room(tables)
+        bounds.advance_clocks(tables)
+        sizes = [len(table.shard) for table in tables]
+        for table in tables:
+            bounds.admit(table)
+        kernels.step.update([table.sums.view for table in tables], updates)
+        for table, size, count in zip(tables, sizes, hits, strict=True):
+            bounds.rescore(table, size)
+            table.counters.inserts += len(table.shard) - size
+            table.counters.hits += count
+            table.steps += 1
+            table.end_working_set()
+        bounds.enforce(tables)
+    lookahead.start_next_step(tables)
 
 
-def end(tables: Sequence[ShardedTable]) -> None:
-    """Ends the step, taken or skipped. Collective if keys were prefetched for the next one."""
+def skip(tables: Sequence[ShardedTable]) -> None:
+    """Ends the step with no trace. Collective if keys were prefetched for the next one."""
     for table in tables:
         table.end_working_set()
     lookahead.start_next_step(tables)
+
+
+end = skip

@@ -10,13 +10,8 @@ from megatron_dynemb.store import Shard, allocate
 
 MAX_SLOTS = 2**31 - 1
 _LAST_EPOCH = 2**32 - 1
-_SLOT_ARRAYS = {
-    "keys": torch.int64,
-    "rows": torch.int64,
-    "addresses": torch.int64,
-    "uses": torch.int32,
-}
-_SLOT_BYTES = sum(dtype.itemsize for dtype in _SLOT_ARRAYS.values()) + 2 * 16  # and 2 map entries
+_SLOT_ARRAYS = ("keys", "rows", "addresses", "uses")
+_MAP_BYTES_PER_SLOT = 32
 
 
 class WorkingSet:
@@ -26,8 +21,10 @@ class WorkingSet:
     nothing moves before the step, and otherwise in one of `buffers`.
     """
 
-    def __init__(self, shard: Shard) -> None:
+    def __init__(self, shard: Shard, *, with_scores: bool = False) -> None:
         self.name, self.dim = shard.name, shard.weights.width
+        self.row_words: int = shard.view.row_words()
+        self._names = _SLOT_ARRAYS + ("scores",) * with_scores
         self.view = kernels.exchange.new_view(shard.view)
         self.buffers: list[Tensor] = []
         self.buffered_rows = 0
@@ -42,12 +39,20 @@ class WorkingSet:
 
     @property
     def keys(self) -> Tensor:
-        return self._arrays["keys"][: len(self)]
+        return self.array("keys")
+
+    def array(self, name: str) -> Tensor:
+        """A view of one of the slots' arrays; csrc/common/working_set.h describes them."""
+        return self._arrays[name][: len(self)]
+
+    def counted_slots(self) -> Tensor:
+        return (self.array("uses") > 1).nonzero()[:, 0]
 
     @property
     def nbytes(self) -> int:
         """The slots in use, their gradients, and the rows that were copied for them."""
-        return len(self) * _SLOT_BYTES + (len(self) + self.buffered_rows) * self.dim * 4
+        slot_bytes = 8 * len(self._names) + _MAP_BYTES_PER_SLOT + 4 * self.dim
+        return len(self) * slot_bytes + self.buffered_rows * 4 * self.row_words
 
     def reserve(self, new_slots: int) -> None:
         size = self.view.size
@@ -57,7 +62,7 @@ class WorkingSet:
             raise table_error(self.name, f"a rank looks up at most {MAX_SLOTS:,} keys in a step")
         capacity = 1 << (size + new_slots - 1).bit_length()
         entries = allocate((2 * capacity, 2), torch.int64).zero_()
-        arrays = {name: allocate(capacity, dtype) for name, dtype in _SLOT_ARRAYS.items()}
+        arrays = {name: allocate(capacity, torch.int64) for name in self._names}
         for name, array in arrays.items():
             if size:
                 array[:size] = self._arrays[name][:size]
@@ -89,7 +94,7 @@ class WorkingSet:
 
     def gradient(self) -> tuple[Tensor, Tensor]:
         """The touched keys in ascending order, and a copy of their sums."""
-        slots = self._arrays["uses"][: len(self)].nonzero()[:, 0]
+        slots = self.array("uses").nonzero()[:, 0]
         keys, order = self.keys[slots].sort()
         return keys, self._sums[slots[order]]
 
@@ -98,7 +103,7 @@ class WorkingSet:
 
     def discard_gradients(self) -> None:
         if self.view.size:
-            self._arrays["uses"][: len(self)].zero_()
+            self.array("uses").zero_()
 
     def clear(self) -> None:
         self.wait()

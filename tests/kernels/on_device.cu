@@ -12,5 +12,6 @@ __global__ void use_everything(Shard shard, Update update, int64_t key, float* o
   weight = adam(update, weight, out[0], state[0], state[1]);
   weight = adagrad(update, weight, out[1], state[2]);
   weight = descend(update, weight, out[2], row_wise_rate(update, out[3], state[3]));
-  out[owner_of(key, 8)] = to_float(to_bfloat16(weight));
+  out[owner_of(key, 8)] =
+      to_float(round_stochastically<Float16>(weight, 1)) + to_float(round_to<BFloat16>(weight));
 }

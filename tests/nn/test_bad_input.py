@@ -42,6 +42,8 @@ BAD_CALLS = {
     "a Jagged brings its own": lambda t: bag(t, de.Jagged(THREE, ids(0, 3)), ids(0)),
     "in 'f', offsets[1] is 9": lambda t: collection(t, {"f": de.Jagged(THREE, ids(0, 9))}),
     "has no feature 'g'": lambda t: collection(t, {"f": THREE, "g": THREE}),
+    "scores need eviction by": lambda t: de.Embedding(t)(THREE, scores=THREE),
+    "count must be True or False": lambda t: de.Embedding(t)(THREE, count=0),
     "takes a dict": lambda t: collection(t, THREE),
 }
 
@@ -84,6 +86,14 @@ BAD_OPTIONS = [
     ({"optimizer": de.Adam(betas=0.9)}, "Adam.betas must be two numbers"),
     ({"optimizer": de.Adagrad(eps=0)}, "Adagrad.eps must be above 0"),
     ({"optimizer": de.RowWiseAdagrad(clip="no")}, "RowWiseAdagrad.clip must be True or False"),
+    ({"capacity": 0}, "capacity must be an integer from 1"),
+    ({"eviction": "lru"}, "eviction must be de.LRU() or"),
+    ({"eviction": de.TTL(0)}, "TTL.age must be an integer from 1"),
+    ({"admission": 3}, "admission must be de.MinFrequency()"),
+    ({"admission": de.MinFrequency(2, counters=0)}, "MinFrequency.counters must be"),
+    ({"storage": de.Storage(dtype=torch.int8)}, "Storage.dtype must be"),
+    ({"storage": de.Storage(reserve=True)}, "Storage.reserve needs a capacity"),
+    ({"missing": "error"}, "missing must be 'initial' or 'zeros'"),
     ({"exchange": de.Exchange(mode="later")}, "Exchange.mode must be 'deferred' or 'immediate'"),
     ({"exchange": de.Exchange(dtype=torch.half)}, "Exchange.dtype must be"),
     ({"exchange": de.Exchange(bucket_bytes=-1)}, "Exchange.bucket_bytes must be an integer"),

@@ -66,7 +66,7 @@ def _across_a_step():
 def test_the_next_steps_keys_go_early_and_its_rows_after_the_update(ranks):
     for before, during, after, rows in ranks(2).run(_across_a_step):
         assert before == ["handshake", "keys"]
-        assert during == ["handshake", "gradients", "rows"]
+        assert during == ["handshake", "gradients", "handshake", "rows"]
         assert after == ["handshake"]
         assert rows == [-1] * 50 + [0] * 50
 

@@ -33,7 +33,7 @@ def test_collectives_of_four_features_on_two_tables_over_four_microbatches(ranks
             "forward": [["handshake", "keys", "rows"]] * 4,
             "backward": [],
             "finalize": ["handshake", "gradients"],
-            "step": [],
+            "step": ["handshake"],  # that every rank has the memory for its new rows
         }
 
 
@@ -65,17 +65,17 @@ def test_a_row_crosses_once_however_many_microbatches_use_it(ranks):
         own, remote = stats.rows, 1000 - stats.rows
         assert sizes["keys"] == [remote * 8]
         assert sizes["rows"] == [own * 128]
-        assert sizes["gradients"] == [remote * (8 + 128)]
-        assert stats.bytes_sent == remote * 8 + own * 128 + remote * (8 + 128)
+        assert sizes["gradients"] == [remote * (16 + 128)]
+        assert stats.bytes_sent == remote * 8 + own * 128 + remote * (16 + 128)
         assert (stats.ids, stats.distinct_ids, stats.inserts) == (8000, 1000, own)
 
 
 def test_bfloat16_halves_the_gradient_rows(ranks):
     for sizes, stats in ranks(2).run(_bytes_by_kind, 1, de.Exchange(dtype=torch.bfloat16)):
-        assert sizes["gradients"] == [(1000 - stats.rows) * (8 + 64)]
+        assert sizes["gradients"] == [(1000 - stats.rows) * (16 + 64)]
 
 
 def test_buckets_bound_each_message(ranks):
     for sizes, stats in ranks(2).run(_bytes_by_kind, 1, de.Exchange(bucket_bytes=10_000)):
-        assert sum(sizes["gradients"]) == (1000 - stats.rows) * (8 + 128)
-        assert 5_000 < max(sizes["gradients"]) <= 10_000 + 136
+        assert sum(sizes["gradients"]) == (1000 - stats.rows) * (16 + 128)
+        assert 5_000 < max(sizes["gradients"]) <= 10_000 + 144
