@@ -1,0 +1,1 @@
+"""Benchmarks: `python -m tools.bench.speed` and `python -m tools.bench.memory`."""

@@ -1,0 +1,66 @@
+"""The benchmark's inputs: Zipf-distributed ids over shuffled rows."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+MICROBATCHES = 8
+ZIPF_EXPONENT = 1.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    tables: int
+    rows: int
+    dim: int
+    bags: int
+    """For each table in a microbatch."""
+    longest_bag: int | None
+    """Bags have from 1 to this many ids. None means single ids that are not pooled."""
+
+
+WORKLOADS = {
+    "SEQ": Workload(tables=1, rows=2_000_000, dim=128, bags=16_384, longest_bag=None),
+    "POOL": Workload(tables=8, rows=250_000, dim=64, bags=1024, longest_bag=15),
+}
+
+
+class Feature(NamedTuple):
+    rows: Tensor
+    offsets: Tensor  # one more than there are bags
+
+
+Microbatch = list[Feature]  # one for each table
+
+
+def keys_of(rows: Tensor) -> Tensor:
+    """Row numbers scattered over int64. The factor is odd, so no two share a key."""
+    return rows * 0x2545F4914F6CDD1D
+
+
+class Sampler:
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self._generator = torch.Generator().manual_seed(0)
+        weights = torch.arange(1, workload.rows + 1, dtype=torch.float64) ** -ZIPF_EXPONENT
+        self._cdf = (weights / weights.sum()).cumsum(0)[:-1]
+        self._shuffles = [
+            torch.randperm(workload.rows, generator=self._generator) for _ in range(workload.tables)
+        ]
+
+    def step(self) -> list[Microbatch]:
+        return [[self._feature(s) for s in self._shuffles] for _ in range(MICROBATCHES)]
+
+    def _feature(self, shuffle: Tensor) -> Feature:
+        longest, bags = self._workload.longest_bag or 1, self._workload.bags
+        lengths = torch.randint(1, longest + 1, (bags,), generator=self._generator)
+        offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+        draws = torch.rand(int(offsets[-1]), dtype=torch.float64, generator=self._generator)
+        return Feature(shuffle[torch.searchsorted(self._cdf, draws)], offsets)
+
+    def upstream_gradients(self) -> list[Tensor]:
+        """Positive, so that no sum cancels and the sides' rows can be compared closely."""
+        shape = self._workload.bags, self._workload.dim
+        return [torch.rand(shape, generator=self._generator) + 0.1 for _ in self._shuffles]
