@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from megatron_dynemb.errors import TableError
 
 if TYPE_CHECKING:
+    from megatron_dynemb.checkpoint import load, save
     from megatron_dynemb.config import (
         LFU,
         LRU,
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
         finalize_embedding_grads,
         join,
         shard,
+        without_tables,
     )
 
 __all__ = [
@@ -62,7 +64,10 @@ __all__ = [
     "Uniform",
     "finalize_embedding_grads",
     "join",
+    "load",
+    "save",
     "shard",
+    "without_tables",
 ]
 
 
@@ -75,7 +80,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         """Loads torch and the kernels on first use: `dynemb doctor` must run when they cannot."""
         if name in __all__:
-            for package in ("config", "nn"):
+            for package in ("config", "nn", "checkpoint"):
                 module = importlib.import_module(f"{__name__}.{package}")
                 if name in module.__all__:
                     globals()[name] = getattr(module, name)

@@ -5,6 +5,7 @@ from megatron_dynemb.nn.inputs import Jagged
 from megatron_dynemb.nn.model import finalize_embedding_grads, join, shard
 from megatron_dynemb.nn.modules import Embedding, EmbeddingBag
 from megatron_dynemb.nn.optimizer import EmbeddingOptimizer
+from megatron_dynemb.nn.state_dicts import without_tables
 from megatron_dynemb.nn.table import Table, TableStats
 
 __all__ = [
@@ -18,4 +19,5 @@ __all__ = [
     "finalize_embedding_grads",
     "join",
     "shard",
+    "without_tables",
 ]

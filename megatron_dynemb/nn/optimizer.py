@@ -11,9 +11,10 @@ from megatron_dynemb import kernels
 from megatron_dynemb.config import SGD, Adam, OptimizerRule
 from megatron_dynemb.config.checks import OptionError, check_number
 from megatron_dynemb.errors import TableError, table_error
-from megatron_dynemb.nn import unstepped
+from megatron_dynemb.nn import state_dicts, unstepped
 from megatron_dynemb.nn.model import Model, shard, states_of
-from megatron_dynemb.parallel import bounds, gradients, step
+from megatron_dynemb.parallel import bounds, gradients, restoring, step
+from megatron_dynemb.parallel.saved_table import Records
 from megatron_dynemb.parallel.sharded_table import ShardedTable, by_channel, describe, on_all_ranks
 
 
@@ -23,6 +24,7 @@ class TableOptimizer(torch.optim.Optimizer):
     def __init__(self, rules: Mapping[ShardedTable, OptimizerRule], lr: float) -> None:
         self._rules = dict(rules)
         self._tables = list(rules)
+        self._early_states: dict[ShardedTable, list[Records]] = {}  # loaded before their rows
         groups = [_new_group(table, rule, lr) for table, rule in rules.items()]
         defaults: dict[str, Any] = {"lr": lr}
         if all(isinstance(rule, Adam) for rule in rules.values()):
@@ -55,6 +57,7 @@ class TableOptimizer(torch.optim.Optimizer):
         groups = self.param_groups[: len(self._tables)]
         updates = [self._update(*pair) for pair in zip(self._tables, groups, strict=True)]
         step.take(self._tables, updates)
+        self._early_states.clear()
         for table in self._tables:
             if table.steps == 1:
                 unstepped.note_used(table)
@@ -80,6 +83,31 @@ class TableOptimizer(torch.optim.Optimizer):
         """Discards the tables' gradients. Their rows count as untouched again, either way."""
         for table in self._tables:
             table.discard_gradients()
+
+    def state_dict(self) -> dict[str, Any]:
+        """torch's entries, and under "tables" the state of this rank's rows. Sends nothing."""
+        kept = [
+            table for table in self._groups_by_table() if not state_dicts.is_left_out(table.name)
+        ]
+        return {**super().state_dict(), "tables": {t.name: state_dicts.save_state(t) for t in kept}}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Before or after the model's. Collective; nothing changes unless every table fits."""
+        saved, groups = state_dict.get("tables", {}), self._groups_by_table()
+        kept = [table for table in groups if not state_dicts.is_left_out(table.name)]
+        checked = {table: state_dicts.check_state(table, saved.get(table.name)) for table in kept}
+        by_name = {group.get("name"): group for group in state_dict.get("param_groups", ())}
+        merged = [by_name.get(t.name, g) if t in kept else g for t, g in groups.items()]
+        super().load_state_dict({"state": {}, "param_groups": merged or self.param_groups})
+        for table, (steps, owned) in checked.items():
+            restoring.replace_state(table, owned)
+            table.steps = steps
+
+    def _groups_by_table(self) -> dict[ShardedTable, dict[str, Any]]:
+        for table in self._tables:
+            if table.optimizer() is not self:
+                raise table_error(table.name, "a newer optimizer has taken it over; use that one")
+        return dict(zip(self._tables, self.param_groups, strict=False))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if len(self.param_groups) >= max(len(self._tables), 1):

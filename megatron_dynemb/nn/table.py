@@ -1,5 +1,6 @@
 """The table that users make, share between modules, and read or write by key."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, Self
@@ -18,8 +19,8 @@ from megatron_dynemb.config import (
     TableSpec,
 )
 from megatron_dynemb.errors import table_error
-from megatron_dynemb.nn import freezing, inputs, unstepped
-from megatron_dynemb.parallel import access
+from megatron_dynemb.nn import freezing, inputs, state_dicts, unstepped
+from megatron_dynemb.parallel import access, restoring
 from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
 
 _BATCH_BYTES = 32 << 20
@@ -205,6 +206,26 @@ class Table(nn.Module):
             raise table_error(self.name, problem)
         self._output_dtype = probe.dtype
         return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if not state_dicts.is_left_out(self.name):
+            state_dicts.save_table(self._sharded, destination, prefix)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kw: Any) -> None:
+        missing_keys, ours = args[2], [key for key in state_dict if key.startswith(prefix)]
+        if not state_dicts.is_left_out(self.name):
+            ours = ours and state_dicts.load_table(self._sharded, state_dict, prefix)
+            missing_keys.extend([] if ours else [prefix + state_dicts.INFO])
+        others = {key: value for key, value in state_dict.items() if key not in ours}
+        super()._load_from_state_dict(others, prefix, *args, **kw)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """As with a parameter, the copy has no optimizer. Collective if the table is sharded."""
+        if id(self._sharded) not in memo:
+            memo[id(self._sharded)] = restoring.duplicate(self._sharded)
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(vars(self), memo))
+        return twin
 
     def extra_repr(self) -> str:
         table = self._sharded

@@ -19,12 +19,15 @@ from megatron_dynemb.store import allocate
 
 
 class Route:
-    """Carries tensors with one item per key to the keys' owners, and answers back."""
+    """Carries tensors with one item per key to the keys' owners, or to `owners_N`, and back."""
 
-    def __init__(self, table: ShardedTable, what: str, keys_N: Tensor) -> None:
+    def __init__(
+        self, table: ShardedTable, what: str, keys_N: Tensor, owners_N: Tensor | None = None
+    ) -> None:
         self._channel = channel = table.placement.channel
         if channel.size > 1:
-            owners_N = kernels.shard.owners(keys_N.contiguous(), channel.size)
+            if owners_N is None:
+                owners_N = kernels.shard.owners(keys_N.contiguous(), channel.size)
             self._order = owners_N.argsort(stable=True)
             sent_W1 = owners_N.bincount(minlength=channel.size)[:, None]
             agreed = channel.agree(what, [table.placement.column], sent_W1)

@@ -1,0 +1,89 @@
+"""Streams a job's tables to disk. Each rank writes the rows that it holds, as they lie."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from megatron_dynemb.checkpoint import job, manifest
+from megatron_dynemb.checkpoint.parts import planes_of, write_part
+from megatron_dynemb.checkpoint.reader import Section, StoredTable
+from megatron_dynemb.checkpoint.writer import block_rows_of, part_name
+from megatron_dynemb.errors import table_error
+from megatron_dynemb.parallel import contents
+from megatron_dynemb.parallel.saved_table import SECTIONS
+from megatron_dynemb.parallel.sharded_table import ShardedTable
+
+Groups = Mapping[ShardedTable, dict[str, Any]]
+"""The tables whose optimizer state is wanted, with their parameter groups."""
+
+
+def save_tables(
+    path: Path,
+    tables: Sequence[ShardedTable],
+    groups: Groups,
+    write_more: Callable[[Path], dict[str, Any]] = lambda data: {},
+) -> None:
+    """Collective over all ranks of the job.
+
+    `write_more` runs on all ranks, puts more files in the folder that it is given, and returns
+    the manifest's entries for them. They are committed together with the tables.
+    """
+    what = f"saving to {str(path)!r}"
+    # Tied stages hold equal copies, and the first one speaks for all.
+    mine = job.each(what, lambda: [t for t in tables if t.placement.replicas.rank == 0])
+    holders = job.gather(what, lambda: {t.name: t.placement.channel.ranks for t in mine})
+    names = _names(holders)
+    data = path / job.first(what, lambda: manifest.begin(path).name)
+    try:
+        more = write_more(data)
+        shares = job.gather(
+            what, lambda: {t.name: _write(t, names.index(t.name), groups, data) for t in mine}
+        )
+
+        def commit() -> None:
+            stored = [_joined([each[name] for each in shares if name in each]) for name in names]
+            content = {"ranks": len(shares), "tables": [table.to_json() for table in stored]}
+            manifest.commit(data, content | more)
+
+        job.first(what, commit)
+    except Exception:
+        if job.rank_and_size()[0] == 0:
+            manifest.abandon(data)
+        raise
+
+
+def _names(holders: list[dict[str, tuple[int, ...]]]) -> list[str]:
+    groups: dict[str, tuple[int, ...]] = {}
+    for held in holders:
+        for name, ranks in held.items():
+            if groups.setdefault(name, ranks) != ranks:
+                problem = f"ranks {groups[name]} and {ranks} each hold their own table of this name"
+                raise table_error(name, f"{problem}; a checkpoint needs a name for each")
+    return sorted(groups)
+
+
+def _write(table: ShardedTable, number: int, groups: Groups, data: Path) -> StoredTable:
+    sections = dict.fromkeys(SECTIONS, Section())
+    for name, source in contents.sources(table, with_state=table in groups).items():
+        planes, rows = planes_of(source.take(range(0))), source.rows
+        size = block_rows_of(planes)
+        blocks = (source.take(range(at, min(at + size, rows))) for at in range(0, rows, size))
+        file = data / part_name(number, name, table.placement.channel.rank)
+        sections[name] = Section(planes, (write_part(file, planes, rows, size, blocks),))
+    saved = contents.describe_table(table, groups.get(table))
+    return StoredTable(saved=saved, sections=sections, folder=data)
+
+
+def _joined(shares: list[StoredTable]) -> StoredTable:
+    """The whole table, from its ranks' shares."""
+    first = shares[0]
+    sections = {}
+    for name, section in first.sections.items():
+        if any(share.sections[name].planes != section.planes for share in shares):
+            advice = "pass the optimizer on every rank or on none"
+            raise table_error(first.saved.name, f"its ranks save different planes; {advice}")
+        parts = tuple(part for share in shares for part in share.sections[name].parts)
+        sections[name] = Section(section.planes, parts)
+    totals = {name: sum(s.saved.counters[name] for s in shares) for name in first.saved.counters}
+    return replace(first, saved=replace(first.saved, counters=totals), sections=sections)

@@ -1,0 +1,185 @@
+"""The entries of tables in plain `state_dict()`s.
+
+Taking one sends nothing, since scripts take it on one rank alone. So it holds that rank's share,
+says so, and is refused anywhere else. Loading is collective over the table's ranks.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_dynemb import kernels
+from megatron_dynemb.errors import TableError, table_error
+from megatron_dynemb.parallel import contents, restoring
+from megatron_dynemb.parallel.access import on_all_ranks
+from megatron_dynemb.parallel.saved_table import Records, SavedOptimizer, SavedTable, check_records
+from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
+
+VERSION = 1
+INFO = "info"
+_WHERE = "the state dict"
+
+# None stands for every name.
+_left_out: ContextVar[frozenset[str | None]] = ContextVar("left_out", default=frozenset())
+
+
+def without_tables(*names: str) -> AbstractContextManager[None]:
+    """Within the block, state dicts are made and loaded as if the model lacked these tables.
+
+    This is how a model that has gained a table loads a state dict from before. It covers
+    Megatron's `sharded_state_dict` and its optimizer too.
+    """
+    for name in names:
+        if not isinstance(name, str):
+            raise TableError(f"de.without_tables takes the names of tables, not {name!r}")
+    return _leaving_out(*names)
+
+
+def without_any_table() -> AbstractContextManager[None]:
+    return _leaving_out(None)
+
+
+@contextmanager
+def _leaving_out(*names: str | None) -> Iterator[None]:
+    token = _left_out.set(_left_out.get().union(names))
+    try:
+        yield
+    finally:
+        _left_out.reset(token)
+
+
+def is_left_out(name: str) -> bool:
+    return not _left_out.get().isdisjoint((name, None))
+
+
+def save_table(table: ShardedTable, destination: dict[str, Any], prefix: str) -> None:
+    """Every entry is a tensor, so that whatever stores state dicts can store this one."""
+    sources = contents.sources(table, with_state=False)
+    layout = {section: list(source.take(range(0))) for section, source in sources.items()}
+    saved = asdict(contents.describe_table(table))
+    text = json.dumps({**_header(table), "table": saved, "sections": layout})
+    info = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+    # A table that several modules share is copied once, like a tied weight.
+    for key, value in list(destination.items()):
+        if key.endswith(INFO) and getattr(value, "dtype", None) == info.dtype and info.equal(value):
+            for entry in (INFO, *(_entry(s, plane) for s in layout for plane in layout[s])):
+                destination[prefix + entry] = destination[key.removesuffix(INFO) + entry]
+            return
+    destination[prefix + INFO] = info
+    for section, source in sources.items():
+        for plane, values in source.take_all().items():
+            destination[prefix + _entry(section, plane)] = values
+
+
+def load_table(table: ShardedTable, state: Mapping[str, Any], prefix: str) -> list[str]:
+    """Replaces the table's contents. Returns the entries that it used."""
+    used, owned = [prefix + INFO], {}
+    parsed: list[Any] = []
+
+    def check() -> None:
+        with _malformed(table):
+            info = json.loads(bytes(state[prefix + INFO].tolist()))
+            _check_header(table, info)
+            saved = SavedTable.parse(info["table"])
+            contents.check_table(table, saved, _WHERE)
+            for section, planes in info["sections"].items():
+                entries = {plane: prefix + _entry(section, plane) for plane in planes}
+                records = {plane: _on_host(state[entry]) for plane, entry in entries.items()}
+                check_records(saved, section, records)
+                owned[section] = [_own(table, records)]
+                used.extend(entries.values())
+            parsed.extend([saved, info["ranks"] > 1 or table.placement.channel.rank == 0])
+
+    on_all_ranks(table, describe("load_state_dict", [table]), check)
+    restoring.replace_rows(table, parsed[0], owned, totals=parsed[1])
+    return used
+
+
+def save_state(table: ShardedTable) -> dict[str, Any]:
+    """The table's entry in its optimizer's state dict."""
+    entry = {**_header(table), "optimizer": asdict(contents.describe_optimizer(table, {}))}
+    if "state" in table.shard.planes:
+        entry |= contents.source_of(table.shard, ["keys", "state"]).take_all()
+    return entry
+
+
+def check_state(table: ShardedTable, entry: Any) -> tuple[int, list[Records]]:
+    """The step count, and the state that this rank owns. Collective, and changes nothing."""
+    owned: list[Records] = []
+
+    def check() -> None:
+        with _malformed(table):
+            saved = entry and SavedOptimizer(**entry["optimizer"])
+            contents.check_optimizer(table, saved, _WHERE)
+            contents.check_no_gradient(table)
+            _check_header(table, entry)
+            if "state" in table.shard.planes:
+                records = {name: _on_host(entry[name]) for name in ("keys", "state")}
+                check_state_records(table, records)
+                owned.append(_own(table, records))
+
+    on_all_ranks(table, describe("load_state_dict of the optimizer", [table]), check)
+    return entry["optimizer"]["steps"], owned
+
+
+def check_state_records(table: ShardedTable, records: Records) -> None:
+    keys, state = records["keys"], records["state"]
+    shape = len(keys), table.shard.planes["state"].width
+    if (keys.dtype, keys.ndim, state.dtype, state.shape) != (torch.int64, 1, torch.float32, shape):
+        found = f"{state.dtype} of shape {[*state.shape]}, for keys of {keys.dtype}"
+        raise table_error(table.name, f"its optimizer state is {found}, not float32 of {[*shape]}")
+
+
+def check_version(table: ShardedTable, version: int) -> None:
+    if version > VERSION:
+        advice = f"this megatron-dynemb reads up to version {VERSION}, so upgrade it"
+        raise table_error(table.name, f"it was saved in format version {version}; {advice}")
+
+
+def _entry(section: str, plane: str) -> str:
+    return plane if section == "rows" else f"{section}_{plane}"
+
+
+def _header(table: ShardedTable) -> dict[str, int]:
+    channel = table.bound and table.bound.channel
+    rank, ranks = (channel.rank, channel.size) if channel else (0, 1)
+    return {"version": VERSION, "rank": rank, "ranks": ranks}
+
+
+def _check_header(table: ShardedTable, header: Mapping[str, Any]) -> None:
+    check_version(table, header["version"])
+    channel, share = table.placement.channel, (header["rank"], header["ranks"])
+    if share[1] > 1 and share != (channel.rank, channel.size):
+        raise table_error(
+            table.name,
+            f"the state dict holds only the share of rank {share[0]} of {share[1]}, and this is "
+            f"rank {channel.rank} of {channel.size}. Give each rank its own state dict, or use "
+            "de.save and de.load, which keep the whole table for any number of ranks",
+        )
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu().contiguous()
+
+
+def _own(table: ShardedTable, records: Records) -> Records:
+    """A whole table loads on any number of ranks, each of which keeps its keys."""
+    keys, channel = records["keys"], table.placement.channel
+    if len(keys.unique()) < len(keys):
+        raise table_error(table.name, "a key is in the state dict more than once")
+    return contents.select(records, kernels.shard.owners(keys, channel.size) == channel.rank)
+
+
+@contextmanager
+def _malformed(table: ShardedTable) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        problem = f"its entries in the state dict are incomplete or damaged ({error!r})"
+        raise table_error(table.name, problem) from None

@@ -1,0 +1,170 @@
+"""Takes out of a table, and puts back, all that must survive a restart.
+
+Files, state dicts and copies all go through here. Only `send` communicates.
+"""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_dynemb.config import LFU
+from megatron_dynemb.errors import table_error
+from megatron_dynemb.parallel.access import Route
+from megatron_dynemb.parallel.saved_table import (
+    Records,
+    SavedOptimizer,
+    SavedTable,
+    from_json,
+    to_json,
+)
+from megatron_dynemb.parallel.sharded_table import ShardedTable
+from megatron_dynemb.store import Shard
+
+
+class Source(NamedTuple):
+    """This rank's records of one section."""
+
+    rows: int
+    take: Callable[[range | Tensor], Records]
+    """Copies of the records with these row numbers."""
+    keys: Callable[[], Tensor]
+
+    def take_all(self) -> Records:
+        return self.take(range(self.rows))
+
+
+def sources(table: ShardedTable, *, with_state: bool) -> dict[str, Source]:
+    """The sections that the table has."""
+    found = {}
+    for section, shard in _shards(table).items():
+        names = [name for name in shard.planes if with_state or name != "state"]
+        found[section] = source_of(shard, names)
+    if table.shard.changes is not None:
+        keys, stamps = table.shard.changes.deleted()
+
+        def take(rows: range | Tensor) -> Records:
+            at = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
+            return {"keys": keys[at].clone(), "stamps": stamps[at].clone()}
+
+        found["deleted"] = Source(len(keys), take, lambda: keys)
+    return found
+
+
+def source_of(shard: Shard, names: list[str]) -> Source:
+    return Source(
+        len(shard),
+        lambda rows: shard.take(rows, names),
+        lambda: shard.take(range(len(shard)), ["keys"])["keys"],
+    )
+
+
+def describe_table(table: ShardedTable, group: dict[str, Any] | None = None) -> SavedTable:
+    """With this rank's counters, and with the optimizer if its parameter `group` is given."""
+    changes, counters = table.shard.changes, asdict(table.counters)
+    del counters["working_set_peak_bytes"]  # it describes a process, not the table
+    return SavedTable.of(
+        table.spec,
+        optimizer=None if group is None else describe_optimizer(table, group),
+        clock_steps=table.clock.steps,
+        latest_score=table.clock.latest_score,
+        generation=None if changes is None else changes.generation,
+        exports=copy.deepcopy(table.exports),
+        counters=counters,
+    )
+
+
+def describe_optimizer(table: ShardedTable, group: dict[str, Any]) -> SavedOptimizer:
+    assert table.rule is not None
+    return SavedOptimizer.of(table.rule, table.steps, group)
+
+
+def check_table(table: ShardedTable, saved: SavedTable, where: str) -> None:
+    if saved.name != table.name:
+        raise table_error(table.name, f"{where} has table {saved.name!r} in its place")
+    if saved.dim != table.dim:
+        raise table_error(table.name, f"it has dim={table.dim}, but dim={saved.dim} in {where}")
+    check_no_gradient(table)
+
+
+def check_no_gradient(table: ShardedTable) -> None:
+    if table.has_gradient:
+        advice = "call the optimizer's step() or zero_grad() first"
+        raise table_error(table.name, f"it cannot be loaded while it has a gradient; {advice}")
+
+
+def check_optimizer(table: ShardedTable, saved: SavedOptimizer | None, where: str) -> None:
+    advice = "load it without the optimizer, which then starts afresh"
+    if saved is None:
+        raise table_error(table.name, f"{where} has no optimizer state for it; {advice}")
+    if (then := saved.rule["kind"]) != (now := type(table.rule).__name__):
+        raise table_error(table.name, f"it uses {now}, but {where} has {then}'s state; {advice}")
+
+
+def reserve(table: ShardedTable, rows: Mapping[str, int]) -> None:
+    """Makes room for as many records of each section, in place of the present ones."""
+    table.end_working_set()
+    for section, shard in _shards(table).items():
+        shard.reserve(max(rows.get(section, 0) - len(shard), 0))
+
+
+def start_over(table: ShardedTable, saved: SavedTable, *, totals: bool) -> None:
+    """Empties the table and restores all but its records. `totals`: the counters go here."""
+    table.end_working_set()
+    for shard in _shards(table).values():
+        shard.clear()
+    if saved.generation is not None:
+        table.shard.track_changes().generation = saved.generation
+    table.clock.steps = saved.clock_steps
+    table.clock.latest_score = saved.latest_score if _scores_fit(table, saved) else None
+    table.exports[:] = copy.deepcopy(saved.exports)
+    for name in asdict(table.counters):
+        setattr(table.counters, name, saved.counters.get(name, 0) if totals else 0)
+
+
+def restore_optimizer(table: ShardedTable, saved: SavedOptimizer, group: dict[str, Any]) -> None:
+    table.steps = saved.steps
+    group.update(from_json(saved.group))
+
+
+def send(table: ShardedTable, what: str, records: Records, ranks: Tensor | None = None) -> Records:
+    """Carries records to their keys' owners, or to `ranks`. Collective over the shard group."""
+    route = Route(table, what, records["keys"], ranks)
+    return {name: route.to_owners(records[name]) for name in sorted(records)}
+
+
+def put(table: ShardedTable, saved: SavedTable, section: str, records: Records) -> None:
+    """Stores records that this rank owns. What the live options have no use for is left out."""
+    if section == "deleted":
+        if table.shard.changes is not None:
+            table.shard.changes.add_deleted(records["keys"], records["stamps"])
+    elif (shard := _shards(table).get(section)) is not None:
+        usable = {name: plane for name, plane in records.items() if name in shard.planes}
+        if section == "rows" and not _scores_fit(table, saved):
+            usable.pop("scores", None)
+        # A row without a score gets the one that `write` would give it.
+        shard.put(usable, 0 if isinstance(table.spec.eviction, LFU) else table.clock.now)
+
+
+def _scores_fit(table: ShardedTable, saved: SavedTable) -> bool:
+    """A count is no time: under another kind of eviction, scores start afresh."""
+    then, now = saved.options.get("eviction"), to_json(table.spec.eviction)
+    kinds = {then and then["kind"], now and now["kind"]}
+    return len(kinds) == 1 or kinds == {"LRU", "TTL"}
+
+
+def _shards(table: ShardedTable) -> dict[str, Shard]:
+    shards = {"rows": table.shard, "candidates": table.candidates}
+    return {section: shard for section, shard in shards.items() if shard is not None}
+
+
+def select(records: Records, chosen: Tensor) -> Records:
+    """The records whose entry of a mask is set; the same tensors if all are."""
+    return records if chosen.all() else {name: plane[chosen] for name, plane in records.items()}
+
+
+def concatenate(batches: list[Records]) -> Records:
+    return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}

@@ -1,0 +1,119 @@
+"""A model with every kind of thing that a checkpoint must keep, and ways to compare two of them."""
+
+import torch
+from torch import nn
+
+import megatron_dynemb as de
+from tests.workload import rank_and_world
+
+EDGES = torch.tensor([0, -1, -(2**63), 2**63 - 1])
+ODD_NAME = "../ta/gs é"
+
+
+class Model(nn.Module):
+    def __init__(self, *, seed=0, dim=4, **items):
+        super().__init__()
+        torch.manual_seed(seed)
+        bounds = {
+            "capacity": 60,
+            "eviction": de.LFU(),
+            "admission": de.MinFrequency(2, counters=50),
+        }
+        self.items = de.Table("items", dim, **bounds | items)
+        storage, rule = de.Storage(dtype=torch.bfloat16), de.RowWiseAdagrad(lr=0.1)
+        self.tags = de.Table(ODD_NAME, 3, eviction=de.TTL(3), storage=storage, optimizer=rule)
+        shared = {"a": de.Embedding(self.items), "b": de.EmbeddingBag(self.items)}
+        self.lookups = nn.ModuleDict({**shared, "tags": de.Embedding(self.tags)})
+        self.head = nn.Linear(2 * dim + 3, 1)
+
+    def forward(self, ids):
+        rows = self.lookups.a(ids[:, 0]), self.lookups.b(ids), self.lookups.tags(ids[:, 1])
+        return (self.head(torch.cat(rows, 1)) - 1).square().mean()
+
+
+class Run:
+    """Data-parallel training with schedulers, from the first step or from a checkpoint."""
+
+    def __init__(self, **options):
+        self.model = Model(**options)
+        alone = rank_and_world()[1] == 1
+        self.wrapped = self.model if alone else nn.parallel.DistributedDataParallel(self.model)
+        self.sparse = de.EmbeddingOptimizer(self.wrapped, lr=0.05)
+        self.dense = torch.optim.AdamW(self.model.parameters(), lr=0.05)
+        self.trainers = [
+            self.sparse,
+            self.dense,
+            torch.optim.lr_scheduler.ExponentialLR(self.sparse, 0.8),
+            torch.optim.lr_scheduler.MultiStepLR(self.dense, [2, 6]),
+        ]
+
+    def train(self, begin, end):
+        rank, world = rank_and_world()
+        for step in range(begin, end):
+            ids = torch.randint(150, (48, 3), generator=torch.Generator().manual_seed(step))
+            ids = ids * 0x1234_5678_9ABC
+            ids[:4, 0] = ids[4:8, 0] = EDGES
+            self.wrapped(ids[rank::world]).backward()
+            for trainer in self.trainers:
+                trainer.step()
+            self.wrapped.zero_grad()
+        return self
+
+    def track_changes(self):
+        """What an export does to a table."""
+        table = self.model.items._sharded
+        table.shard.track_changes().next_generation()
+        table.exports.append({"token": "first", "generation": [1]})
+        return self
+
+    def snapshot(self):
+        return {**snapshot(self.model), "dense": clone(self.model.head.state_dict())}
+
+
+def clone(state):
+    return {key: value.clone() for key, value in state.items()}
+
+
+def snapshot(model):
+    """This rank's part of every table, read straight from the store."""
+    tables = {m.name: m._sharded for m in model.modules() if isinstance(m, de.Table)}
+    found = {}
+    for name, table in tables.items():
+        shard, changes = table.shard, table.shard.changes
+        found[name, "rows"] = shard.take(range(len(shard)))
+        if table.candidates is not None:
+            found[name, "candidates"] = table.candidates.take(range(len(table.candidates)))
+        if changes is not None:
+            found[name, "deleted"] = dict(zip(("keys", "when"), changes.deleted(), strict=True))
+        generation = changes and changes.generation
+        found[name, "facts"] = repr((table.steps, table.clock, generation, table.exports))
+        found[name, "inserts"] = table.counters.inserts
+    return found
+
+
+def merged(snapshots):
+    """The whole job's, in a form that `==` compares and that no layout shows in."""
+    whole = {}
+    for key, first in snapshots[0].items():
+        if key == "dense":
+            whole[key] = {name: value.tolist() for name, value in first.items()}
+        elif key[1] == "inserts":
+            whole[key] = sum(each[key] for each in snapshots)
+        elif key[1] == "facts":
+            (whole[key],) = {each[key] for each in snapshots}
+        else:
+            names = sorted(first)
+            columns = (
+                torch.cat([each[key][name] for each in snapshots]).tolist() for name in names
+            )
+            records = (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
+            whole[key] = sorted(records, key=lambda record: (record["keys"], record.get("when")))
+    return whole
+
+
+def without_optimizer(whole):
+    """What must survive a load of the model alone."""
+    kept = {key: value for key, value in whole.items() if key[1] != "facts"}
+    for key in [key for key in kept if key[1] == "rows"]:
+        kept[key] = [{n: v for n, v in record.items() if n != "state"} for record in kept[key]]
+    return kept
