@@ -10,7 +10,7 @@ from megatron.core.utils import get_model_config
 from torch import nn
 
 from megatron_dynemb.errors import TableError, table_error
-from megatron_dynemb.mcore import compat, ddp
+from megatron_dynemb.mcore import checkpoint_state, compat, ddp
 from megatron_dynemb.nn.model import states_of
 from megatron_dynemb.parallel import binding
 from megatron_dynemb.parallel.sharded_table import ShardedTable
@@ -59,8 +59,11 @@ def attach_checked(
     for table in tables:
         table.timers = lambda: config.timers  # `pretrain` sets them later
     for chunk in chunks:
-        if names and isinstance(chunk, distributed.DistributedDataParallel):
+        # In a job without tables, Megatron's own wrapper stays as it is.
+        if isinstance(chunk, (distributed if names else ddp).DistributedDataParallel):
             ddp.extend(chunk, tables if chunk is chunks[0] else ())
+    if names:
+        checkpoint_state.extend(chunks)
     return names
 
 

@@ -2,6 +2,17 @@
 
 from typing import Any
 
+from megatron.core.optimizer.optimizer import MegatronOptimizer
+from torch import nn
+
+
+class ProxyOptimizer(MegatronOptimizer):
+    """One whose parameters come from `get_parameters` alone, and are in no parameter group."""
+
+    def get_dsa_split_parameters(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+        """0.21 reads the groups when an attention indexer has its own clip. None of ours is one."""
+        return [], self.get_parameters()
+
 
 def unsupported_model_option(config: Any) -> str | None:
     """The first setting of a `TransformerConfig` that cannot work with tables, and why."""
@@ -11,6 +22,8 @@ def unsupported_model_option(config: Any) -> str | None:
     for name in ("gtp_weight_remat_size", "expert_gtp_weight_remat_size"):  # 0.21
         if (value := getattr(config, name, 1)) > 1:
             return f"{name}={value}: its ranks average their gradients outside DDP"
+    if getattr(config, "hybrid_context_parallel", False):  # 0.16
+        return "hybrid_context_parallel=True: its ranks run different numbers of forward passes"
     return None
 
 

@@ -10,7 +10,7 @@ from megatron.core.rerun_state_machine import get_rerun_state_machine
 from torch import Tensor
 
 from megatron_dynemb.errors import table_error
-from megatron_dynemb.nn.model import states_of
+from megatron_dynemb.nn.table import Table
 from megatron_dynemb.parallel import gradients, step
 from megatron_dynemb.parallel.sharded_table import ShardedTable, by_channel, describe
 
@@ -47,12 +47,13 @@ class DistributedDataParallel(distributed.DistributedDataParallel):
 
     def _attached_tables(self) -> Sequence[ShardedTable]:
         if self._rank_tables is None:
-            for table in states_of(self.module):
-                raise table_error(
-                    table.name,
-                    "Megatron's optimizer does not step it, so it would stay untrained. Make the "
-                    "optimizer with mcore.get_megatron_optimizer",
-                )
+            for module in self.module.modules():
+                if isinstance(module, Table) and module.requires_grad:
+                    raise table_error(
+                        module.name,
+                        "Megatron's optimizer does not step it, so it would stay untrained. Make "
+                        "the optimizer with mcore.get_megatron_optimizer",
+                    )
         return self._rank_tables or ()
 
     def _check_gradients(self, tables: Sequence[ShardedTable]) -> None:
@@ -69,9 +70,15 @@ class DistributedDataParallel(distributed.DistributedDataParallel):
                     validate(rejection_func=torch.isnan, message=f"found NaN {where}", fatal=True)
                     validate(rejection_func=torch.isinf, message=f"found Inf {where}", fatal=True)
                 if self.ddp_config.check_for_large_grads:
-                    is_large = partial(machine.is_unexpectedly_large, threshold=10, context=where)
+                    is_large = partial(_is_large, where)
                     message = f"found unexpectedly large values {where}"
                     validate(rejection_func=is_large, message=message, fatal=False)
+
+
+def _is_large(context: str, norm: Tensor) -> bool:
+    """A frozen or idle table has the norm 0, which Megatron would take as ten times the usual 0."""
+    machine = get_rerun_state_machine()
+    return bool(norm != 0) and machine.is_unexpectedly_large(norm, threshold=10, context=context)
 
 
 def extend(chunk: distributed.DistributedDataParallel, tables: Sequence[ShardedTable]) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core.optimizer.optimizer import MegatronOptimizer
 from torch import Tensor, nn
 
 from megatron_dynemb.config import SGD, Adam, OptimizerRule
@@ -60,7 +59,7 @@ def _proxy(*, counts_in_norm: bool) -> nn.Parameter:
     return proxy
 
 
-class SparseOptimizer(MegatronOptimizer):
+class SparseOptimizer(compat.ProxyOptimizer):
     """Megatron sees two one-element parameters in place of the tables' gradients.
 
     One has this rank's share of their norm as its gradient, so it enters the global norm. The other
@@ -119,7 +118,7 @@ class SparseOptimizer(MegatronOptimizer):
         return True
 
     def skip(self) -> None:
-        step.end(self._tables)
+        step.skip(self._tables)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optimizer.zero_grad(set_to_none)
