@@ -1,6 +1,7 @@
 """All the glue to Megatron-Core. Importing this imports Megatron."""
 
 from megatron_dynemb.mcore.attach import attach
+from megatron_dynemb.mcore.checkpointing import load, save
 from megatron_dynemb.mcore.cpu import enable_cpu
 from megatron_dynemb.mcore.ddp import DistributedDataParallel
 from megatron_dynemb.mcore.optimizer import get_megatron_optimizer
@@ -12,6 +13,8 @@ __all__ = [
     "attach",
     "enable_cpu",
     "get_megatron_optimizer",
+    "load",
     "prefetching",
     "pretrain",
+    "save",
 ]

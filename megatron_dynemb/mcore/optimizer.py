@@ -9,6 +9,7 @@ from megatron.core.optimizer.optimizer import ChainedOptimizer
 from torch import nn
 
 from megatron_dynemb.errors import TableError
+from megatron_dynemb.mcore import checkpoint_fallback, checkpoint_state
 from megatron_dynemb.mcore.attach import attach_checked
 from megatron_dynemb.mcore.sparse_optimizer import SparseOptimizer, resolve_rule
 from megatron_dynemb.nn.model import tables_of
@@ -52,6 +53,8 @@ class OptimizerWithTables(ChainedOptimizer):
         scalers = [c for c in dense.chained_optimizers if getattr(c, "grad_scaler", None)]
         self._sparse = SparseOptimizer([t._sharded for t in tables], config, bool(scalers))
         super().__init__([*dense.chained_optimizers, self._sparse])
+        for child in dense.chained_optimizers:
+            checkpoint_fallback.make_resumable(child)
         for child in scalers:
             # Each child updates its own scaler from this check, and may do so only once a step.
             check = child._unscale_main_grads_and_check_for_nan
@@ -74,6 +77,30 @@ class OptimizerWithTables(ChainedOptimizer):
     def optimizer(self) -> Any:
         return self._dense.optimizer
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The stock chain's, and one more entry with the state of this rank's rows."""
+        dense = {} if self._dense.is_stub_optimizer else self._dense.state_dict(*args, **kwargs)
+        ours = {checkpoint_state.KEY: self._sparse.optimizer.state_dict()}
+        return [*dense, ours] if isinstance(dense, list) else {**dense, **ours}
+
+    def sharded_state_dict(self, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        """The stock chain's, and one more entry with the tables' state. Collective."""
+        stub = self._dense.is_stub_optimizer
+        dense = {} if stub else self._dense.sharded_state_dict(*args, **kwargs)
+        ours = checkpoint_state.optimizer_entry(self._sparse.optimizer)
+        return {**dense, checkpoint_state.KEY: ours}
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        """Takes either form, before or after the model has been loaded. Collective."""
+        key, dense, ours = checkpoint_state.KEY, state_dict, None
+        if not isinstance(state_dict, list):
+            dense, ours = {k: v for k, v in state_dict.items() if k != key}, state_dict.get(key)
+        elif key in (state_dict[-1] or ()):
+            dense, ours = state_dict[:-1], state_dict[-1][key]
+        checkpoint_state.load_optimizer_entry(self._sparse.optimizer, ours)
+        if not self._dense.is_stub_optimizer:
+            self._dense.load_state_dict(dense)
+
 
 def _of_dense_chain(name: str) -> Callable[..., Any]:
     def method(self: OptimizerWithTables, *args: Any, **kwargs: Any) -> Any:
@@ -84,9 +111,6 @@ def _of_dense_chain(name: str) -> Callable[..., Any]:
 
 # A second child would rename the dense state, so the stock chain keeps answering for it.
 for _name in (
-    "state_dict",
-    "load_state_dict",
-    "sharded_state_dict",
     "save_parameter_state",
     "load_parameter_state",
     "reload_model_params",
