@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from megatron_dynemb.errors import TableError
 
 if TYPE_CHECKING:
-    from megatron_dynemb.checkpoint import load, save
+    from megatron_dynemb.checkpoint import export, import_dense, load, load_export, save
     from megatron_dynemb.config import (
         LFU,
         LRU,
@@ -62,9 +62,12 @@ __all__ = [
     "TableStats",
     "TruncatedNormal",
     "Uniform",
+    "export",
     "finalize_embedding_grads",
+    "import_dense",
     "join",
     "load",
+    "load_export",
     "save",
     "shard",
     "without_tables",

@@ -9,10 +9,17 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from megatron_dynemb.cli import doctor, train
+from megatron_dynemb.cli import doctor, exporting, importing, inspecting, train
 from megatron_dynemb.cli.failure import CommandError
+from megatron_dynemb.errors import TableError
 
-_COMMANDS = {"train": train, "doctor": doctor}
+_COMMANDS = {
+    "train": train,
+    "inspect": inspecting,
+    "export": exporting,
+    "import": importing,
+    "doctor": doctor,
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,9 +43,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         return _COMMANDS[arguments.command].run(arguments)
-    except CommandError as error:
+    except (CommandError, TableError) as error:
         print(f"dynemb {arguments.command}: error: {error}", file=sys.stderr)
-        return error.status
+        return error.status if isinstance(error, CommandError) else 1
     except KeyboardInterrupt:
         print(f"dynemb {arguments.command}: interrupted", file=sys.stderr)
         return 128 + signal.SIGINT

@@ -1,0 +1,60 @@
+"""Starts a table from the weight of a dense `nn.Embedding`."""
+
+import torch
+from torch import Tensor
+
+from megatron_dynemb.config.checks import OptionError, check_integer
+from megatron_dynemb.errors import TableError, table_error
+from megatron_dynemb.nn.table import Table
+from megatron_dynemb.parallel.access import on_all_ranks
+from megatron_dynemb.parallel.sharded_table import describe
+
+BATCH_BYTES = 16 << 20
+
+
+def import_dense(table: Table, weight: Tensor | None, *, first_key: int = 0) -> None:
+    """Stores row i of `weight` under the key `first_key + i`, a batch at a time. Collective.
+
+    Ranks may pass the same weight, or each its own slice with its `first_key`, or None. Where
+    several have a row for one key, the lowest rank's wins. The weight may be memory-mapped.
+    """
+    if not isinstance(table, Table):
+        raise TableError(f"de.import_dense takes a de.Table, not a {type(table).__name__}")
+    sharded = table._sharded
+    what = describe("import_dense", [sharded])
+    on_all_ranks(sharded, what, lambda: _check(table, weight, first_key))
+    nothing_0D = torch.empty(0, table.dim, device="cpu")
+    weight_ND = nothing_0D if weight is None else weight.detach()
+
+    channel, replicas = sharded.placement.channel, sharded.placement.replicas
+    me = replicas.rank * channel.size + channel.rank
+    flat = [0] * (2 * replicas.size * channel.size)
+    flat[2 * me : 2 * me + 2] = int(first_key), len(weight_ND)
+    flat = replicas.sum(what, channel.sum(what, flat, torch.int64), torch.int64)
+    senders: dict[tuple[int, int], int] = {}  # a weight that all ranks hold travels once
+    for rank, span in enumerate(zip(flat[::2], flat[1::2], strict=True)):
+        senders.setdefault(span, rank)
+
+    batch = max(BATCH_BYTES // (4 * table.dim), 1)
+    for (first, count), sender in reversed(senders.items()):
+        for begin in range(0, count, batch):
+            rows_ND = weight_ND[begin : begin + batch].cpu() if sender == me else nothing_0D
+            table.write(torch.arange(len(rows_ND), device="cpu") + (first + begin), rows_ND)
+
+
+def _check(table: Table, weight: object, first_key: int) -> None:
+    if not isinstance(weight, Tensor | None):
+        problem = f"pass a tensor, such as `embedding.weight`, not a {type(weight).__name__}"
+        raise table_error(table.name, problem)
+    if weight is not None:
+        if weight.is_meta or weight.layout != torch.strided or not weight.is_floating_point():
+            found = f"{weight.dtype}, {weight.layout}, on {weight.device}"
+            raise table_error(table.name, f"the weight must hold dense floats; it is {found}")
+        if weight.shape[1:] != (table.dim,):
+            problem = f"the weight must have shape (rows, {table.dim}), not {tuple(weight.shape)}"
+            raise table_error(table.name, problem)
+    try:
+        rows = 1 if weight is None else max(len(weight), 1)
+        check_integer("first_key", first_key, -(2**63), 2**63 - rows)
+    except OptionError as problem:
+        raise table_error(table.name, str(problem)) from None

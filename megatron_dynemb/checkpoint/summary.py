@@ -1,0 +1,74 @@
+"""What a checkpoint or an export holds, as plain values."""
+
+import math
+from typing import Any
+
+from megatron_dynemb.checkpoint.export_format import Export
+from megatron_dynemb.checkpoint.parts import DTYPES, read_part
+from megatron_dynemb.checkpoint.reader import Checkpoint, StoredTable
+
+
+def in_words(option: Any) -> str:
+    """An option of a manifest, about as it is written in Python."""
+    if not isinstance(option, dict):
+        return repr(option)
+    if "torch" in option:
+        return f"torch.{option['torch']}"
+    fields = ", ".join(f"{k}={in_words(v)}" for k, v in option.items() if k != "kind")
+    return f"{option.get('kind', '')}({fields})"
+
+
+def summarize(checkpoint: Checkpoint, samples: int, *, verify: bool) -> dict[str, Any]:
+    """It checks each table file's size and header, and with `verify` all of its bytes."""
+    export = Export.within(checkpoint)
+    tables = list((export or checkpoint).tables.values())
+    for table in tables:
+        for section in table.sections.values():
+            for part in section.parts:
+                blocks = range(part.blocks if verify else 0)
+                for _ in read_part(table.folder, part, section.planes, blocks):
+                    pass
+    return {
+        "path": str(checkpoint.path),
+        "kind": "checkpoint" if export is None else "export" if export.base is None else "delta",
+        "token": export and export.token,
+        "base": export and export.base,
+        "ranks": checkpoint.ranks,
+        "verified": verify,
+        "tables": [_describe(table, checkpoint.ranks, samples) for table in tables],
+    }
+
+
+def _describe(table: StoredTable, ranks: int, samples: int) -> dict[str, Any]:
+    saved, rows = table.saved, table.sections["rows"]
+    # One process cuts a table into files by size; several write one file each.
+    shares = [part.rows for part in rows.parts] if ranks > 1 else [table.rows]
+    dtypes = {plane.name: str(DTYPES[plane.dtype]).removeprefix("torch.") for plane in rows.planes}
+    optimizer = saved.optimizer
+    return {
+        "name": saved.name,
+        "dim": saved.dim,
+        "dtype": dtypes.get("weights"),
+        "rows": table.rows,
+        "bytes": table.bytes,
+        "rows_by_rank": shares,
+        "balance": max(shares) * len(shares) / table.rows if table.rows else 1.0,
+        "counted_keys": table.sections["candidates"].rows,
+        "deleted_keys": table.sections["deleted"].rows,
+        "optimizer": optimizer and {"kind": optimizer.rule["kind"], "steps": optimizer.steps},
+        "options": saved.options,
+        "tokens": [entry["token"] for entry in saved.exports],
+        "samples": _samples(table, samples),
+    }
+
+
+def _samples(table: StoredTable, count: int) -> list[dict[str, Any]]:
+    samples: list[dict[str, Any]] = []
+    batches = table.batches(planes=["keys", "weights", "scores"])
+    while len(samples) < count and (records := next(batches, None)):
+        first = {name: plane[: count - len(samples)].tolist() for name, plane in records.items()}
+        for at, (key, row) in enumerate(zip(first["keys"], first["weights"], strict=True)):
+            values = [value if math.isfinite(value) else str(value) for value in row]  # for JSON
+            score = first["scores"][at] if "scores" in first else None
+            samples.append({"key": key, "score": score, "row": values})
+    return samples

@@ -1,0 +1,89 @@
+"""Convert a checkpoint's tables to safetensors, Parquet or a DynamicEmb dump."""
+
+import argparse
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+from megatron_dynemb.cli.failure import CommandError
+
+_DTYPES = {
+    "safetensors": ("float32", "bfloat16", "float16"),
+    "parquet": ("float32", "float16"),
+    "dynamicemb": ("float32",),
+}
+_MODULE = re.compile(r"\w[\w.-]*")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="CHECKPOINT", help="a checkpoint, or a full export")
+    parser.add_argument("target", metavar="FOLDER", help="where to write")
+    parser.add_argument(
+        "--format",
+        choices=_DTYPES,
+        default="safetensors",
+        help="de.load_export reads safetensors, the default",
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=_DTYPES["safetensors"],
+        help="of the rows (default: as stored for safetensors, else float32)",
+    )
+    parser.add_argument(
+        "--table", action="append", metavar="NAME", help="only this table; may be repeated"
+    )
+    parser.add_argument(
+        "--module",
+        metavar="NAME",
+        help="required for dynamicemb: the folder of the collection, such as model.sparse.ebc",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _check(arguments)
+    import torch
+
+    from megatron_dynemb.checkpoint import dump_export, export_format
+    from megatron_dynemb.checkpoint.reader import Checkpoint
+
+    checkpoint, target = Checkpoint(arguments.source), Path(arguments.target)
+    if (export := export_format.Export.within(checkpoint)) and export.base is not None:
+        raise CommandError(f"{arguments.source!r} is a delta, which holds only part of its tables")
+    if target.resolve() in (checkpoint.path.resolve(), Path(arguments.source).resolve()):
+        raise CommandError(f"{arguments.target!r} is the source; name another folder")
+    tables = [checkpoint.table(name) for name in sorted({*(arguments.table or checkpoint.tables)})]
+    if not tables:
+        raise CommandError(f"checkpoint {arguments.source!r} has no tables")
+
+    dtype = arguments.dtype and getattr(torch, arguments.dtype)
+    if arguments.format == "safetensors":
+        export_format.export_checkpoint(tables, checkpoint.ranks, target, dtype)
+    elif arguments.format == "parquet":
+        from megatron_dynemb.checkpoint.parquet import write_parquet
+
+        write_parquet(tables, target, dtype or torch.float32)
+    else:
+        dump_export.export_dump(tables, target, arguments.module)
+    for table in tables:
+        print(f"table {table.saved.name!r}: {table.rows:,} rows")
+    return 0
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    kind, module = arguments.format, arguments.module
+    if not arguments.target:
+        raise CommandError("the name of the folder is empty", status=2)
+    if arguments.dtype not in (None, *_DTYPES[kind]):
+        allowed = " or ".join(_DTYPES[kind])
+        raise CommandError(f"--format {kind} takes --dtype {allowed}", status=2)
+    if kind != "dynamicemb" and module is not None:
+        raise CommandError("--module is for --format dynamicemb", status=2)
+    if kind == "dynamicemb" and not _MODULE.fullmatch(module or ""):
+        raise CommandError(
+            "--format dynamicemb needs --module model.PATH, where PATH is the dotted path of the "
+            "embedding collection in the DynamicEmb model",
+            status=2,
+        )
+    if kind == "parquet" and find_spec("pyarrow") is None:
+        advice = 'run `pip install ".[parquet]"` in a checkout of megatron-dynemb'
+        raise CommandError(f"pyarrow is not installed: {advice}")
