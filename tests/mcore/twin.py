@@ -1,0 +1,177 @@
+"""The oracle of a `Case`: one process and plain torch, with an unsharded dense model."""
+
+import contextlib
+import dataclasses
+from functools import partial
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import megatron_dynemb as de
+from tests.mcore import cases
+from tests.mcore.cases import BAG, CLIP, EXPERTS, LAYERS, LR, MIN_LR, STEPS
+from tests.oracle import OracleTable, assert_rows_match, merge_rows
+
+
+class Expected(NamedTuple):
+    losses: list
+    norms: list  # None where the step is skipped
+    zeros: list  # in the gradients of dense weights, and of touched rows
+    weights: dict
+    rows: dict
+
+
+def token_losses(case, weights, tables, batch):
+    x = torch.zeros_like(batch["target"], dtype=case.dtype)
+    for layer in range(LAYERS):
+        for feature in case.features:
+            if feature.layer == layer and feature in batch:
+                table, ids = tables[feature.table], batch[feature]
+                rows = table.bag(ids.view(-1, BAG)) if feature.bag else table.embed(ids)
+                x = x + rows.view_as(x).to(case.dtype)
+        if layer in case.dense_layers:
+            at = f"layers.{layer}."
+            own = {name.removeprefix(at): w for name, w in weights.items() if name.startswith(at)}
+            x = x + (_experts if case.ep and layer == 1 else _mlp)(own, x)
+    return (x.float() - batch["target"]).square().mean(-1)
+
+
+def _mlp(w, x):
+    return torch.tanh(x @ w["up.weight"].T + w["up.bias"]) @ w["down.weight"].T + w["down.bias"]
+
+
+def _experts(w, x):
+    logits = x @ w["moe.router.weight"].T
+    best, chosen = logits.topk(2)
+    shares = torch.zeros_like(logits).scatter(-1, chosen, best.softmax(-1))
+    total = 0
+    for expert in range(EXPERTS):
+        up, down = (w[f"moe.experts.local_experts.{expert}.linear_fc{i}.weight"] for i in (1, 2))
+        total = total + shares[..., expert, None] * (F.gelu(x @ up.T) @ down.T)
+    return total
+
+
+class _Table:
+    """An `OracleTable`, and how the scheduler and the clip must treat it."""
+
+    def __init__(self, case, name):
+        options = case.tables[name]
+        self.own = options.get("optimizer")
+        sgd = case.optimizer.get("optimizer") == "sgd"
+        self.rule = self.own or (de.SGD() if sgd else de.Adam(betas=cases.BETAS, eps=cases.EPS))
+        self.scale = options.get("exchange", de.Exchange()).scale
+        settings = dataclasses.asdict(self.rule) | {"lr": 0.0}
+        del settings["clip"]
+        first_rows = case.new_table(name).read(case.keys)
+        self.oracle = OracleTable(case.keys, first_rows, type(self.rule).__name__, **settings)
+        self.oracle.weight.requires_grad_(name not in case.frozen)
+
+    def step(self, lr, decay):
+        (group,) = self.oracle.optimizer.param_groups
+        group["lr"] = lr if self.rule.lr is None else lr * self.rule.lr / LR
+        group["weight_decay"] = self.own.weight_decay if self.own else decay
+        self.oracle.step()
+
+
+def run(case, token_losses=token_losses, on_the_wire=None):
+    """`on_the_wire(rank, table, keys, grad)` changes a rank's gradient before it joins the sum."""
+    weights = {name: w.requires_grad_() for name, w in case.first_weights().items()}
+    tables = {name: _Table(case, name) for name in {feature.table for feature in case.features}}
+    oracles = {name: table.oracle for name, table in tables.items()}
+    groups = [{"params": [w for w in weights.values() if w.dim() == dims]} for dims in (2, 1)]
+    if case.optimizer.get("optimizer") == "sgd":
+        dense = torch.optim.SGD(groups, weight_decay=0.0)
+    else:
+        decoupled = case.optimizer.get("decoupled_weight_decay", True)
+        adam = torch.optim.AdamW if decoupled else torch.optim.Adam
+        dense = adam(groups, betas=cases.BETAS, eps=cases.EPS, weight_decay=0.0)
+    expected, taken = Expected([], [], [], weights, {}), 0
+    for step in range(STEPS):
+        dense.zero_grad()
+        for oracle in oracles.values():
+            oracle.zero_grad()
+        expected.losses.append(_backward(case, step, weights, oracles, token_losses, on_the_wire))
+        if step in case.skipped_steps:
+            expected.norms.append(None)
+            expected.zeros.append(None)
+            continue
+        trained = [table for table in tables.values() if table.oracle.weight.grad is not None]
+        for table in trained:
+            table.oracle.weight.grad *= table.scale
+        grads = [w.grad for w in weights.values()]
+        touched = [table.oracle.weight.grad[table.oracle.touched] for table in trained]
+        expected.zeros.append(sum(int((grad == 0).sum()) for grad in grads + touched))
+        clipped = [*weights.values(), *(t.oracle.weight for t in trained if t.rule.clip)]
+        limit = case.optimizer.get("clip_grad", CLIP)
+        norm = float(torch.nn.utils.clip_grad_norm_(clipped, limit or torch.inf))
+        assert norm > 1.5 * limit, "the clip must bite"
+        expected.norms.append(norm)
+
+        progress = taken / cases.DECAY_STEPS
+        lr = LR + progress * (MIN_LR - LR)
+        decay = cases.START_DECAY + progress * (cases.END_DECAY - cases.START_DECAY)
+        for group in dense.param_groups:
+            group["lr"] = lr
+        dense.param_groups[0]["weight_decay"] = decay  # Megatron decays no vector
+        dense.step()
+        for table in tables.values():
+            table.step(lr, decay)
+        taken += 1
+    expected.rows.update({name: oracle.rows() for name, oracle in oracles.items()})
+    return expected
+
+
+def _backward(case, step, weights, oracles, token_losses, on_the_wire):
+    """Leaves the gradient of the mean loss over the step's tokens, and returns that loss."""
+    batch = case.batch(step)
+    # In half precision, each microbatch's gradients are scaled and rounded before they are added.
+    half = case.dtype != torch.float32
+    pieces = case.dp * case.microbatches_in(step) if half else case.dp if on_the_wire else 1
+    scale = case.dp * case.loss_scales[step] if half else 1.0
+    total = 0.0
+    for index, piece in enumerate(cases.split(batch, pieces, 1)):
+        cast = {name: w.to(case.dtype) for name, w in weights.items()}
+        loss = (token_losses(case, cast, oracles, piece) * piece["mask"]).sum()
+        loss = loss / batch["mask"].sum()
+        with contextlib.ExitStack() as hooks:
+            for name, oracle in oracles.items() if on_the_wire else ():
+                change = partial(on_the_wire, index, name, oracle.keys)
+                hooks.enter_context(oracle.weight.register_hook(change))
+            (loss * scale).backward()
+        total += loss.item()
+    for w in [*weights.values(), *(oracle.weight for oracle in oracles.values())]:
+        if w.grad is not None:
+            w.grad /= scale
+    return total
+
+
+def assert_matches(case, results, expected=None, tolerance=1e-5):
+    """Compares every rank's `job.Result` with the oracle."""
+    expected = expected or run(case)
+    assert len(results) == case.ranks
+    for step in range(STEPS):
+        steps = [result.steps[step] for result in results]
+        loss = sum(s.loss_sum for s in steps) / sum(s.tokens for s in steps)
+        assert loss == pytest.approx(expected.losses[step], rel=tolerance), f"loss of step {step}"
+        for s in steps:
+            assert s.updated == (step not in case.skipped_steps)
+            assert s.loss_scale == case.loss_scales[step]
+            if s.updated:
+                norm = pytest.approx(expected.norms[step], rel=tolerance)
+                assert s.norm == norm, f"norm of step {step}"
+
+    assert {name for result in results for name in result.weights} == expected.weights.keys()
+    for result in results:
+        for name, (weight, part) in result.weights.items():
+            wanted = part.of(expected.weights[name].detach())
+            rounding = (wanted.to(case.dtype) - wanted).norm()  # the model has no fp32 copy
+            assert (weight - wanted).norm() <= rounding + tolerance * wanted.norm(), name
+
+    assert {name for result in results for name in result.rows} == expected.rows.keys()
+    for stage in range(case.pp):
+        shards = [result.rows for result in results if result.stage == stage]
+        for name in shards[0]:
+            rows = merge_rows([shard[name] for shard in shards])
+            assert_rows_match(rows, expected.rows[name], tolerance)
