@@ -106,8 +106,7 @@ def sort_out(
     """The model's tables, the groups of those whose optimizer is given, and the other objects."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise TableError(f"the path of a checkpoint must name a folder, not {path!r}")
-    if isinstance(allow_missing, str) or not isinstance(allow_missing, Collection):
-        raise TableError(f"allow_missing takes a list of table names, not {allow_missing!r}")
+    check_names(allow_missing)
     tables, groups, others = states_of(model), {}, []
     for item in as_list(optimizer):
         kind = type(item).__name__
@@ -122,6 +121,11 @@ def sort_out(
     for table in groups.keys() - set(tables):
         raise table_error(table.name, "the optimizer steps it, but it is not in this model")
     return tables, groups, others
+
+
+def check_names(allow_missing: Any) -> None:
+    if isinstance(allow_missing, str) or not isinstance(allow_missing, Collection):
+        raise TableError(f"allow_missing takes a list of table names, not {allow_missing!r}")
 
 
 def as_list(optimizer: Any) -> list[Any]:

@@ -6,7 +6,9 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.strategies import torch as strategies
 from megatron.core.optimizer.optimizer import MegatronOptimizer
 from megatron.core.utils import unwrap_model
 from torch import nn
@@ -24,6 +26,12 @@ from megatron_dynemb.nn.state_dicts import without_any_table
 
 _DENSE = "megatron"  # the manifest's entry, and the folder beside the tables' files
 _READ_BYTES = 4 << 20
+_METADATA = {
+    # The one form of the distributed optimizer's state that loads in every layout.
+    "distrib_optim_sharding_type": "fully_reshardable",
+    "chained_optim_avoid_prefix": True,
+    "checkpoint_version": 3.1,
+}
 
 
 def save(model: Model, optimizer: Any, path: str | os.PathLike[str], *, extra: Any = None) -> None:
@@ -43,7 +51,8 @@ def save(model: Model, optimizer: Any, path: str | os.PathLike[str], *, extra: A
         entries = job.first(what, lambda: training.write_companions(data, others, extra))
         folder = data / _DENSE
         job.first(what, folder.mkdir)
-        dist_checkpointing.save(_dense_state(model, chain, is_loading=False), str(folder))
+        state, strategy = _dense_state(model, chain, is_loading=False), _InProcess("torch_dist", 1)
+        job.each(what, lambda: dist_checkpointing.save(state, str(folder), strategy))
         names = job.first(what, lambda: sorted(os.listdir(folder)))
         shares = job.gather(what, lambda: {name: _seal(folder / name) for name in _share(names)})
         job.first(what, lambda: sync_folder(folder))
@@ -93,6 +102,24 @@ def load(
     return extra
 
 
+class _InProcess(strategies.TorchDistSaveShardedStrategy):
+    """Writes Megatron's files as 0.21 does. 0.16 starts a process, which a killed rank orphans."""
+
+    def save(self, sharded_state_dict: Any, checkpoint_dir: Path) -> None:
+        entries, _, _ = strategies._replace_state_dict_keys_with_sharded_keys(
+            sharded_state_dict, keep_only_main_replica=True
+        )
+        planner = strategies.MCoreSavePlanner(
+            dedup_replicated_tensors=False, flatten_state_dict=False, flatten_sharded_tensors=False
+        )
+        state = strategies.mcore_to_pyt_state_dict(entries, False)
+        try:
+            dcp.save(state, storage_writer=dcp.FileSystemWriter(checkpoint_dir), planner=planner)
+        except dcp.CheckpointException as error:
+            causes = "; ".join(repr(cause) for cause, _ in error.failures.values())
+            raise TableError(f"{str(checkpoint_dir)!r} cannot be written: {causes}") from error
+
+
 def groups_of(optimizer: Any) -> Groups:
     if not isinstance(optimizer, OptimizerWithTables):
         return {}
@@ -113,9 +140,7 @@ def _modules(model: Model) -> list[Any]:
 
 
 def _dense_state(model: Model, optimizer: Any, *, is_loading: bool) -> dict[str, Any]:
-    # The one form of the distributed optimizer's state that loads in every layout.
-    metadata = {"distrib_optim_sharding_type": "fully_reshardable"}
-    options = {"metadata": {**metadata, "chained_optim_avoid_prefix": True}}
+    options = {"metadata": dict(_METADATA)}
     with without_any_table():
         modules = enumerate(_modules(model))
         state = {f"model{i}": module.sharded_state_dict(**options) for i, module in modules}

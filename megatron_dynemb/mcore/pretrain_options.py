@@ -15,12 +15,13 @@ def unsupported_options(config: Any) -> list[str]:
     from megatron.core.distributed import TorchFullyShardedDataParallelConfig
 
     checkpoint, model, optimizer = config.checkpoint, config.model.transformer, config.optimizer
+    has_files = checkpoint.save or checkpoint.load or checkpoint.pretrained_checkpoint
     set_options = {
-        "Megatron's checkpoints do not hold the rows of tables": {
-            "--save": checkpoint.save,
-            "--load": checkpoint.load,
-            "--pretrained-checkpoint": checkpoint.pretrained_checkpoint,
-            "--non-persistent-ckpt-type": checkpoint.non_persistent_ckpt_type,
+        "tables are saved within torch_dist checkpoints that all ranks reach": {
+            f"--ckpt-format {checkpoint.ckpt_format}": (
+                has_files and checkpoint.ckpt_format != "torch_dist"
+            ),
+            "--non-persistent-ckpt-type local": checkpoint.non_persistent_ckpt_type == "local",
             "--ckpt-convert-format": checkpoint.ckpt_convert_format,
         },
         "tables exchange their gradients through Megatron's DistributedDataParallel": {

@@ -3,21 +3,24 @@
 import contextlib
 import importlib.util
 import inspect
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 
 from megatron_dynemb.mcore.attach import attach
+from megatron_dynemb.mcore.checkpoint_pretrain import StreamedTables, keeping_table_rates
 from megatron_dynemb.mcore.optimizer import get_megatron_optimizer
 from megatron_dynemb.mcore.pretrain_options import refuse_with_tables, unsupported_options
 
 
-def pretrain(*args: Any, **kwargs: Any) -> Any:
+def pretrain(*args: Any, allow_missing: Collection[str] = (), **kwargs: Any) -> Any:
     """Run ``megatron.training.pretrain`` with the same arguments, and train the tables too.
 
     Collective over all ranks. Table statistics and phase times join Megatron's log and
     TensorBoard. Options that cannot work with tables raise as soon as the model is built.
+    ``--save`` and ``--load`` stream the tables. ``allow_missing`` names those that start empty if
+    the loaded checkpoint lacks them.
     """
     if importlib.util.find_spec("megatron.training") is None:
         raise ImportError(
@@ -25,13 +28,14 @@ def pretrain(*args: Any, **kwargs: Any) -> Any:
             "Install megatron-core 0.21 (Python 3.12), or write your own loop with "
             "mcore.DistributedDataParallel and mcore.get_megatron_optimizer."
         )
-    from megatron.training import training
+    from megatron.training import checkpointing, training
     from megatron.training.callbacks import normalize_callbacks
 
     from megatron_dynemb.mcore.reporting import TableReport
 
     call = inspect.signature(training.pretrain).bind(*args, **kwargs)
-    report = TableReport()
+    report, pg_collection = TableReport(), call.arguments.get("pg_collection")
+    streamed = StreamedTables(checkpointing.generate_state_dict, pg_collection, allow_missing)
 
     def build_optimizer(*args: Any, **kwargs: Any) -> Any:
         optimizer = get_megatron_optimizer(*args, **kwargs)
@@ -41,7 +45,7 @@ def pretrain(*args: Any, **kwargs: Any) -> Any:
 
     def attach_for_evaluation(context: Any) -> None:
         if context.optimizer is None:
-            attach(context.model, call.arguments.get("pg_collection"))
+            attach(context.model, pg_collection)
 
     callbacks = call.arguments["callbacks"] = normalize_callbacks(call.arguments.get("callbacks"))
     callbacks.add(report)
@@ -50,7 +54,13 @@ def pretrain(*args: Any, **kwargs: Any) -> Any:
         # The caller may own the callback manager, and use it again.
         stack.callback(setattr, report, "optimizer", None)
         stack.enter_context(_checking_options(call.arguments))
-        stack.enter_context(_rebound(training, "get_megatron_optimizer", build_optimizer))
+        for owner, name, value in (
+            (training, "get_megatron_optimizer", build_optimizer),
+            (training, "load_checkpoint", keeping_table_rates(training.load_checkpoint)),
+            (checkpointing, "generate_state_dict", streamed.generate_state_dict),
+            (checkpointing, "dist_checkpointing", streamed),
+        ):
+            stack.enter_context(_rebound(owner, name, value))
         return training.pretrain(*call.args, **call.kwargs)
 
 

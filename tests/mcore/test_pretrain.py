@@ -44,9 +44,8 @@ TRAINED = {
 UNTRAINED = {"skip": "--skip-train", "frozen": "--freeze-all-layers"}
 # Under a pipeline the last rank holds no table, and must raise all the same.
 REFUSED = {
-    "--save": "--save {directory}/checkpoint --save-interval 2 --pipeline-model-parallel-size 2",
-    "--load": "--load {directory}/checkpoint --skip-train",
-    "--pretrained-checkpoint": "--pretrained-checkpoint {directory}/checkpoint",
+    "--ckpt-format torch": "--ckpt-format torch --save {directory}/checkpoint --save-interval 2 "
+    "--pipeline-model-parallel-size 2",
 }
 # Megatron's own validation of these flags needs a GPU, so they are set in the finished config.
 REFUSED_SETTINGS = {
@@ -162,12 +161,15 @@ def run_rank(directory):
     example = runpy.run_path(str(EXAMPLE))
     results = {}
     for name, options in {**TRAINED, **UNTRAINED, **REFUSED}.items():
-        run = Run(example, directory / name.strip("-"), options.format(directory=directory))
+        run = Run(
+            example, directory / name.split()[0].strip("-"), options.format(directory=directory)
+        )
         if name == "tied":
             run.config.model.pre_wrap_hooks.append(run.tie_last_stage)
         results[name] = run.finish(use_provider=name == "provider")
-    run = Run(example, directory / "refused", REFUSED["--save"].format(directory=directory))
-    results["--save, provider"] = run.finish(use_provider=True)
+    options = REFUSED["--ckpt-format torch"].format(directory=directory)
+    run = Run(example, directory / "refused", options)
+    results["--ckpt-format torch, provider"] = run.finish(use_provider=True)
 
     run = Run(example, directory / "no_table", f"--save {directory}/dense --save-interval {STEPS}")
     run.config.model.pre_wrap_hooks.clear()
@@ -283,8 +285,8 @@ def test_evaluation_alone_stores_nothing(directory, name):
 
 
 @needs_training
-@pytest.mark.parametrize("name", [*REFUSED, "--save, provider"])
-def test_checkpoints_are_refused_on_every_rank_before_training(directory, name):
+@pytest.mark.parametrize("name", [*REFUSED, "--ckpt-format torch, provider"])
+def test_other_checkpoint_formats_are_refused_on_every_rank_before_training(directory, name):
     for rank in seen(directory, name):
         assert f"{name.split(',')[0]} (" in rank["error"]
         assert "'ngrams'" in rank["error"]
@@ -305,7 +307,7 @@ def test_a_model_without_tables_saves_and_logs_as_before(directory):
 
 
 @needs_training
-@pytest.mark.parametrize("name", ["data", "--save"])
+@pytest.mark.parametrize("name", ["data", "--ckpt-format torch"])
 def test_megatron_is_restored_after_a_run_and_after_an_error(directory, name):
     assert all(rank["restored"] for rank in seen(directory, name))
 
