@@ -19,6 +19,9 @@ def new_folder(path: Path) -> Iterator[Path]:
     try:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise TableError(f"{str(path)!r} exists already; name a new or empty folder")
+        if os.path.ismount(target) or target == Path.cwd():
+            problem = "is a mount point or the working folder, which cannot be replaced"
+            raise TableError(f"{str(path)!r} {problem}; name a new folder within it")
         staging.mkdir(parents=True)
         yield staging
         for folder, _, _ in os.walk(staging):

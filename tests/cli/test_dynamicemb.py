@@ -178,12 +178,15 @@ def test_a_bad_dump_is_refused_with_the_reason(tmp_path, files, settings, messag
     assert [path.name for path in tmp_path.iterdir()] == ["dump"]
 
 
-def test_wrong_folders_and_flags_are_refused(tmp_path):
+def test_wrong_folders_and_flags_are_refused(tmp_path, monkeypatch):
     dump, out = tmp_path / "dump", tmp_path / "out"
     assert "no DynamicEmb dump" in refusal_of("import", dump, out)
     assert "no DynamicEmb dump" in refusal_of("import", tmp_path, out)
     folder = write_dump(dump)
     assert "exists already" in refusal_of("import", dump, dump)
+    out.mkdir()
+    monkeypatch.chdir(out)
+    assert "name a new folder within it" in refusal_of("import", dump, ".")
     assert "none has" in refusal_of("import", dump, out, "--score-column", 1)
     for file in folder.glob("*.rank_2.*"):
         file.unlink()
