@@ -1,6 +1,9 @@
 """Tables go through stock `dist_checkpointing` and through `mcore.save`, into any layout."""
 
 import copy
+import functools
+import multiprocessing
+import subprocess
 
 import pytest
 import torch
@@ -32,6 +35,12 @@ needs_async_save = pytest.mark.skipif(
 
 def case_of(**options):
     return Case(**{"features": TIED, "tables": TABLES, "ddp": PLAIN, **options})
+
+
+@functools.cache
+def end_with_this_rank(pid):
+    """Megatron 0.16 saves through a manager process, which would outlive a rank that is killed."""
+    return subprocess.Popen(["sh", "-c", f"read line; kill {pid}"], stdin=subprocess.PIPE)
 
 
 class NamedChunk(Chunk):
@@ -82,7 +91,11 @@ class Saving(Job):
             group = parallel_state.get_data_parallel_group()
             strategy = fully_parallel.FullyParallelSaveStrategyWrapper(strategy, group)
         options = {"async_sharded_save": route == "async"}
-        return dist_checkpointing.save(self.sharded(), str(path), strategy, **options)
+        try:
+            return dist_checkpointing.save(self.sharded(), str(path), strategy, **options)
+        finally:
+            for child in multiprocessing.active_children():
+                end_with_this_rank(child.pid)
 
     def load(self, route, path, optimizer=True, **options):
         if route == "streaming":
