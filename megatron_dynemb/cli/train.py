@@ -2,6 +2,8 @@
 
 import argparse
 import functools
+import os
+import tempfile
 import warnings
 from collections.abc import Callable
 
@@ -32,6 +34,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="for tuning: drop each household's last basket and evaluate on the one before",
     )
+    parser.add_argument(
+        "--checkpoint",
+        metavar="FOLDER",
+        help="save there, and resume from the checkpoint that is there, on any number of ranks",
+    )
+    parser.add_argument(
+        "--save-interval",
+        type=_whole_number(1, 10**9),
+        metavar="N",
+        help=f"steps between saves; the last step is saved too (default: {defaults.save_interval})",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -40,7 +53,11 @@ def run(arguments: argparse.Namespace) -> int:
         microbatches=arguments.microbatches,
         seed=arguments.seed,
         validate=arguments.validate,
+        checkpoint=arguments.checkpoint,
+        save_interval=arguments.save_interval or TrainConfig.save_interval,
     )
+    if config.checkpoint is None and arguments.save_interval is not None:
+        raise CommandError("--save-interval needs --checkpoint", status=2)
     if arguments.ranks * config.microbatches > config.batch_size:
         raise CommandError(
             f"--ranks {arguments.ranks} times --microbatches {config.microbatches} is more than "
@@ -49,8 +66,22 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if missing := missing_for_recipes():
         raise CommandError(f"{' and '.join(missing)} not installed: {RECIPES_ADVICE}")
+    if config.checkpoint is not None:
+        _check_checkpoint(config.checkpoint, config)
     run_on_ranks(functools.partial(_rank_main, config), ranks=arguments.ranks)
     return 0
+
+
+def _check_checkpoint(folder: str, config: TrainConfig) -> None:
+    """Finds a folder that is of no use before the run, not at its first save."""
+    from megatron_dynemb.recipes.resuming import saved_step
+
+    if saved_step(config) < config.steps:
+        try:
+            os.makedirs(folder, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise CommandError(f"cannot save in {folder!r}: {error.strerror}", status=2) from None
 
 
 def _rank_main(config: TrainConfig) -> None:

@@ -32,3 +32,6 @@ class TrainConfig:
     seed: int = 0
     validate: bool = False
     top_k: int = 10
+    checkpoint: str | None = None
+    """A folder to save in. A run resumes from the checkpoint that it finds there."""
+    save_interval: int = 100

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from megatron_dynemb import mcore
-from megatron_dynemb.recipes import baselines, complete_journey
+from megatron_dynemb.recipes import baselines, complete_journey, resuming
 from megatron_dynemb.recipes.config import TrainConfig
 from megatron_dynemb.recipes.metrics import measure
 from megatron_dynemb.recipes.ranking import recommend
@@ -36,6 +36,8 @@ def run(config: TrainConfig) -> None:
         f"Training an HSTU on the CPU: steps {config.steps}, ranks {dist.get_world_size()}, "
         f"microbatches {config.microbatches}, seed {config.seed}"
     )
+    if done := resuming.saved_step(config):
+        _say(f"Resuming after step {done} from {config.checkpoint}")
     model = train(split.history, config, _Progress(config.steps))
     _say(f"The item table holds {model.items.num_rows():,} rows")
 

@@ -1,5 +1,6 @@
 """The training loop: Megatron's own schedule, optimizer and scheduler, with tables beside them."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor
 
 from megatron_dynemb import mcore
+from megatron_dynemb.recipes import resuming
 from megatron_dynemb.recipes.baskets import Baskets
 from megatron_dynemb.recipes.batches import Histories, Negatives, training_steps
 from megatron_dynemb.recipes.config import TrainConfig
@@ -76,8 +78,12 @@ def train(
 
     group = parallel_state.get_data_parallel_group()
     torch.manual_seed(config.seed + 1 + group.rank())  # Equal weights, but different dropout.
+    done = resuming.saved_step(config)
+    if config.checkpoint is not None and done:
+        progress = mcore.load(chunk, [optimizer, scheduler], config.checkpoint)
+        resuming.restore_random_state(progress, config)
     steps = training_steps(history, config, rank=group.rank(), ranks=group.size())
-    for step, microbatches in enumerate(steps, start=1):
+    for step, microbatches in enumerate(itertools.islice(steps, done, None), start=done + 1):
         chunk.zero_grad_buffer()
         optimizer.zero_grad()
         reports = forward_backward(
@@ -96,6 +102,11 @@ def train(
         loss = totals[0] / totals[1]
         if not loss.isfinite():
             raise FloatingPointError(f"the loss is {loss} at step {step}: lower the learning rate")
+        if config.checkpoint is not None and (
+            step % config.save_interval == 0 or step == config.steps
+        ):
+            progress = resuming.progress_after(step, config)
+            mcore.save(chunk, [optimizer, scheduler], config.checkpoint, extra=progress)
         on_step(StepResult(step=step, loss=float(loss), grad_norm=float(grad_norm)))
     return model
 
