@@ -100,10 +100,14 @@ void bind_views(nb::module_& m) {
       .def_rw("filled", &Queue::filled);
   def_address(queue, "heap", &Queue::heap);
 
+  nb::class_<Spread>(m, "Spread").def(nb::init<int, int, int, bool>());
+
   nb::class_<Shard>(m, "Shard")
       .def(nb::init<>())
       .def_rw("dim", &Shard::dim)
       .def_rw("size", &Shard::size)
+      .def_rw("first_column", &Shard::first_column)
+      .def_rw("spread", &Shard::spread)
       .def_rw("init", &Shard::init)
       .def_rw("index", &Shard::index)
       .def_rw("keys", &Shard::keys)
@@ -131,6 +135,7 @@ void bind_views(nb::module_& m) {
   def_address(set, "addresses", &WorkingSet::addresses);
   def_address(set, "uses", &WorkingSet::uses);
   def_address(set, "scores", &WorkingSet::scores);
+  def_address(set, "mean_squares", &WorkingSet::mean_squares);
   def_address(set, "sums", &WorkingSet::sums);
 
   nb::class_<cpu::Features>(m, "Features")
@@ -155,8 +160,9 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   bind_options(m);
   bind_views(m);
-  m.def("gradient_record_bytes",
-        [](const WorkingSet& set, bool bfloat16) { return GradientRecord(set, bfloat16).bytes; });
+  m.def("gradient_record_bytes", [](const WorkingSet& set, int64_t columns, bool bfloat16) {
+    return GradientRecord(set, columns, bfloat16).bytes;
+  });
 
   def_kernel(m, "advise_huge_pages", cpu::advise_huge_pages);
   def_kernel(m, "owners", cpu::owners);
@@ -182,6 +188,7 @@ NB_MODULE(_native, m) {
   def_kernel(m, "borrow", cpu::borrow);
   def_kernel(m, "route_keys", cpu::route_keys);
   def_kernel(m, "route_gradients", cpu::route_gradients);
+  def_kernel(m, "list_gradients", cpu::list_gradients);
   def_kernel(m, "locate", cpu::locate);
   def_kernel(m, "initialise", cpu::initialise);
   def_kernel(m, "serve", cpu::serve);

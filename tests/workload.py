@@ -28,14 +28,18 @@ def rank_and_world():
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
-def batch(step, part=0, parts=1):
-    """Part of the step's global batch: the features, and a target for each sample."""
+def batch(step, part=0, parts=1, uneven=False):
+    """Part of the step's global batch: the features, and a target for each sample.
+
+    Uneven parts grow from no samples at all.
+    """
     generator = torch.Generator().manual_seed(step)
 
     def draw(*shape):  # skewed, so that some keys repeat and some never appear
         return KEYS[(torch.rand(shape, generator=generator) ** 3 * len(KEYS)).long()]
 
-    mine = slice(part * SAMPLES // parts, (part + 1) * SAMPLES // parts)
+    power = 3 if uneven else 1
+    mine = slice(*(SAMPLES * edge**power // parts**power for edge in (part, part + 1)))
 
     def bags(weighted=False):
         used = (torch.arange(4) < torch.randint(5, (SAMPLES, 1), generator=generator))[mine]
@@ -47,10 +51,11 @@ def batch(step, part=0, parts=1):
     return features, torch.randn(SAMPLES, generator=generator)[mine]
 
 
-def make_tables(rule="Adam", exchange=None):
+def make_tables(rule="Adam", exchange=None, shardings=None):
     options = {"init": de.Normal(std=0.5), "optimizer": getattr(de, rule)(**RULES[rule])}
     options["exchange"] = exchange or de.Exchange()
-    return {name: de.Table(name, dim, **options) for name, dim in DIMS.items()}
+    pairs = zip(DIMS.items(), shardings or [de.RowWise()] * 2, strict=True)
+    return {name: de.Table(name, dim, sharding=how, **options) for (name, dim), how in pairs}
 
 
 def make_head():
@@ -59,7 +64,7 @@ def make_head():
 
 
 def loss_of(head, outputs, target):
-    return (head(torch.cat(list(outputs), 1))[:, 0] - target).square().mean()
+    return (head(torch.cat(list(outputs), 1))[:, 0] - target).square().sum() / SAMPLES
 
 
 class Model(nn.Module):
@@ -86,12 +91,23 @@ class Result:
     dense: dict
     rows: dict
     stats: dict | None = None
+    whole: bool = False
+    """`rows` are all that this rank reads, not those that it stores."""
 
 
-def train(rule="Adam", microbatches=1, *, exchange=None, schedule=None, compiled=False):
+def train(
+    rule="Adam",
+    microbatches=1,
+    *,
+    exchange=None,
+    schedule=None,
+    compiled=False,
+    shardings=None,
+    uneven=False,
+):
     """This rank's part of the training. `schedule` runs the forwards and backwards of a step."""
     rank, world = rank_and_world()
-    tables = make_tables(rule, exchange)
+    tables = make_tables(rule, exchange, shardings)
     model = Model(tables)
     wrapped = nn.parallel.DistributedDataParallel(model) if world > 1 else model
     run = torch.compile(wrapped, backend="aot_eager") if compiled else wrapped
@@ -100,11 +116,11 @@ def train(rule="Adam", microbatches=1, *, exchange=None, schedule=None, compiled
 
     def batches(step):
         parts = world * microbatches
-        return [batch(step, rank * microbatches + i, parts) for i in range(microbatches)]
+        return [batch(step, rank * microbatches + i, parts, uneven) for i in range(microbatches)]
 
     def forward(features, target, last):
         with contextlib.nullcontext() if last or world == 1 else wrapped.no_sync():
-            loss = run(features, target) / microbatches
+            loss = run(features, target) * world
         result.losses[-1] += loss.item() / world
         return loss
 
@@ -116,14 +132,43 @@ def train(rule="Adam", microbatches=1, *, exchange=None, schedule=None, compiled
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-    result.rows = {name: stored_rows(table) for name, table in tables.items()}
+    result.whole = shardings is not None
+    rows_of = whole_rows if result.whole else stored_rows
+    result.rows = {name: rows_of(table) for name, table in tables.items()}
     result.stats = {name: table.stats() for name, table in tables.items()}
     return result
+
+
+def whole_rows(table):
+    keys = KEYS[table.contains(KEYS)].sort().values
+    assert table.num_rows() == len(keys)
+    return keys, table.read(keys)
 
 
 def one_by_one(model, forward, batches, next_batches):
     for i, microbatch in enumerate(batches):
         forward(*microbatch, i + 1 == len(batches)).backward()
+
+
+def all_forwards_first(model, forward, batches, next_batches):
+    """As in a pipeline, graphs are live while later lookups run."""
+    losses = [forward(*microbatch, False) for microbatch in batches[:-1]]
+    for loss in losses:
+        loss.backward()
+    forward(*batches[-1], True).backward()
+
+
+def look_ahead(model, forward, batches, next_batches):
+    for i, microbatch in enumerate(batches):
+        last = i + 1 == len(batches)
+        model.sparse.prefetch((next_batches[0] if last else batches[i + 1])[0], next_step=last)
+        forward(*microbatch, last).backward()
+
+
+def finalize_every_microbatch(model, forward, batches, next_batches):
+    for i, microbatch in enumerate(batches):
+        forward(*microbatch, i + 1 == len(batches)).backward()
+        de.finalize_embedding_grads(model)
 
 
 @functools.cache
@@ -169,7 +214,10 @@ def assert_matches(results, oracle, tolerance=1e-5):
         close(result.norms, oracle.norms)
         close(result.dense, oracle.dense)
     for name, rows in oracle.rows.items():
-        assert_rows_match(merge_rows([r.rows[name] for r in results]), rows, tolerance)
+        parts = [result.rows[name] for result in results]
+        if results[0].whole:
+            torch.testing.assert_close(parts, parts[:1] * len(parts), rtol=0, atol=0)
+        assert_rows_match(parts[0] if results[0].whole else merge_rows(parts), rows, tolerance)
 
 
 def assert_same_bits(results, others):

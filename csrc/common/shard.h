@@ -72,9 +72,33 @@ struct Queue {
   Rank bound{};
 };
 
+// Which ranks of the shard group hold a table: `count` of them, from `first` on. Each owns a range
+// of the keys' hashes or, `by_columns`, some columns of every row.
+struct Spread {
+  int rank = 0;  // this one
+  int first = 0;
+  int count = 1;
+  bool by_columns = false;
+
+  DYNEMB_INLINE int owner(int64_t key) const {
+    return count == 1 ? first : first + owner_of(key, count);
+  }
+  DYNEMB_INLINE bool owns_row(int64_t key) const { return !by_columns && owner(key) == rank; }
+
+  // The first of `dim` columns that `holder` has, and where they end.
+  DYNEMB_INLINE int64_t columns_begin(int holder, int64_t dim) const {
+    return by_columns ? dim * (holder - first) / count : 0;
+  }
+  DYNEMB_INLINE int64_t columns_end(int holder, int64_t dim) const {
+    return by_columns ? columns_begin(holder + 1, dim) : dim;
+  }
+};
+
 // Rows 0 to size - 1 are all in use: erasing a row moves the last one into its place.
 struct Shard {
   int64_t dim = 0;
+  int32_t first_column = 0;  // of the table, if this shard has only some
+  Spread spread;
   int64_t size = 0;
   Init init{};
   bool zeros_if_missing = false;  // in evaluation

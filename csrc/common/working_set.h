@@ -38,6 +38,8 @@ struct WorkingSet {
   int64_t* uses = nullptr;
   int64_t* scores = nullptr;  // the highest supplied; null if the table takes none
   float* sums = nullptr;      // [slots, dim] gradient
+  // For row-wise Adagrad on some columns: each slot's mean square over all of them. Else null.
+  const float* mean_squares = nullptr;
 };
 
 enum class Pooling { kNone, kSum, kMean, kMax };
@@ -70,9 +72,9 @@ struct GradientRecord {
 
   int64_t row_offset, bytes;
 
-  DYNEMB_INLINE GradientRecord(const WorkingSet& set, bool bfloat16)
+  DYNEMB_INLINE GradientRecord(const WorkingSet& set, int64_t columns, bool bfloat16)
       : row_offset(set.scores ? 24 : 16),
-        bytes(row_offset + (set.shard->dim * (bfloat16 ? 2 : 4) + 7) / 8 * 8) {}
+        bytes(row_offset + (columns * (bfloat16 ? 2 : 4) + 7) / 8 * 8) {}
 };
 
 }  // namespace dynemb

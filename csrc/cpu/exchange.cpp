@@ -6,18 +6,27 @@
 namespace dynemb::cpu {
 namespace {
 
-// A counting sort of slots by owner. first(set) is where a set's candidates begin.
-template <class First, class Wanted, class Place>
-void sort_by_owner(const Sets& sets, const std::vector<int>& skip, int world, int64_t* counts,
-                   const First& first, const Wanted& wanted, const Place& place) {
+// Calls to(rank) for each rank that holds the key's row or part of it. A rank keeps whole rows.
+template <class To>
+void for_each_holder(const Spread& spread, int64_t key, bool keep_own, const To& to) {
+  if (spread.by_columns) {
+    for (int part = 0; part < spread.count; ++part) to(spread.first + part);
+  } else if (const int owner = spread.owner(key); !keep_own || owner != spread.rank) {
+    to(owner);
+  }
+}
+
+// A counting sort of slots by rank. first(set) is where a set's candidates begin, and
+// send(t, slot, to) calls to(rank) for each rank that the slot goes to.
+template <class First, class Send, class Place>
+void sort_by_rank(const Sets& sets, int world, int64_t* counts, const First& first,
+                  const Send& send, const Place& place) {
   const int64_t tables = sets.size();
   const auto visit = [&](const auto& action) {
     for (int64_t t = 0; t < tables; ++t) {
       const WorkingSet& set = *sets[t];
       for (int64_t slot = first(set); slot < set.size; ++slot) {
-        if (!wanted(set, slot)) continue;
-        const int owner = owner_of(set.keys[slot], world);
-        if (owner != skip[t]) action(set, slot, owner * tables + t);
+        send(t, slot, [&](int rank) { action(set, slot, rank * tables + t); });
       }
     }
   };
@@ -30,13 +39,13 @@ void sort_by_owner(const Sets& sets, const std::vector<int>& skip, int world, in
   });
 }
 
-// Where each segment starts, if an item of set t takes size(t).
+// Where each segment starts, if each of its items takes size(rank, set).
 template <class Size>
 std::vector<int64_t> segment_starts(int64_t tables, int world, const int64_t* counts,
                                     const Size& size) {
   std::vector<int64_t> starts(world * tables + 1, 0);
   for (int64_t i = 0; i < world * tables; ++i) {
-    starts[i + 1] = starts[i] + counts[i] * size(i % tables);
+    starts[i + 1] = starts[i] + counts[i] * size(static_cast<int>(i / tables), i % tables);
   }
   return starts;
 }
@@ -56,7 +65,7 @@ Ranges unlocated_ranges(const Sets& sets) {
 template <class Element>
 void add_records(const WorkingSet set, const int32_t* slots, const char* records, Range r) {
   const int64_t dim = set.shard->dim;
-  const GradientRecord layout(set, sizeof(Element) == 2);
+  const GradientRecord layout(set, dim, sizeof(Element) == 2);
   for (int64_t i = r.begin; i < r.end; ++i) {
     prefetch(set.sums + slots[std::min(i + kAhead, r.end - 1)] * dim, dim * 4);
     const char* record = records + i * layout.bytes;
@@ -68,10 +77,20 @@ void add_records(const WorkingSet set, const int32_t* slots, const char* records
   }
 }
 
+// The part of a gradient row that goes to one rank.
+struct Columns {
+  int64_t begin, count;
+
+  Columns(const Shard& shard, int rank)
+      : begin(shard.spread.columns_begin(rank, shard.dim)),
+        count(shard.spread.columns_end(rank, shard.dim) - begin) {}
+};
+
 std::vector<int64_t> record_starts(const Sets& sets, const std::vector<bool>& bfloat16, int world,
                                    const int64_t* counts) {
-  return segment_starts(sets.size(), world, counts,
-                        [&](int64_t t) { return GradientRecord(*sets[t], bfloat16[t]).bytes; });
+  return segment_starts(sets.size(), world, counts, [&](int rank, int64_t t) {
+    return GradientRecord(*sets[t], Columns(*sets[t]->shard, rank).count, bfloat16[t]).bytes;
+  });
 }
 
 }  // namespace
@@ -85,10 +104,11 @@ void remap(WorkingSet& set) {
 
 int64_t borrow(WorkingSet& set, const WorkingSet& parent) {
   int64_t last = -1;
-  if (parent.located == 0) return last;
+  const int64_t ready = std::min(parent.routed, parent.located);
+  if (ready == 0) return last;
   for (int64_t slot = set.routed; slot < set.size; ++slot) {
     const SlotEntry& entry = probe(parent, set.keys[slot], hash(set.keys[slot]));
-    if (entry.epoch != parent.epoch || entry.slot >= parent.located) continue;
+    if (entry.epoch != parent.epoch || entry.slot >= ready) continue;
     set.rows[slot] = kElsewhere;
     set.addresses[slot] = parent.addresses[entry.slot];
     last = std::max<int64_t>(last, entry.slot);
@@ -96,36 +116,50 @@ int64_t borrow(WorkingSet& set, const WorkingSet& parent) {
   return last;
 }
 
-void route_keys(const Sets& sets, int rank, int world, int64_t* counts, int32_t* order,
-                int64_t* keys) {
-  sort_by_owner(
-      sets, std::vector<int>(sets.size(), rank), world, counts,
-      [](const WorkingSet& set) { return set.routed; },
-      [](const WorkingSet& set, int64_t slot) { return set.rows[slot] == kUnknown; },
+void route_keys(const Sets& sets, int world, int64_t* counts, int32_t* order, int64_t* keys) {
+  sort_by_rank(
+      sets, world, counts, [](const WorkingSet& set) { return set.routed; },
+      [&](int64_t t, int64_t slot, const auto& to) {
+        const WorkingSet& set = *sets[t];
+        if (set.rows[slot] == kUnknown)
+          for_each_holder(set.shard->spread, set.keys[slot], true, to);
+      },
       [&](int64_t at, const WorkingSet& set, int64_t slot) {
         order[at] = static_cast<int32_t>(slot);
         keys[at] = set.keys[slot];
       });
 }
 
-void route_gradients(const Sets& sets, const std::vector<int>& keep, int world, int64_t* counts,
-                     int32_t* order) {
-  sort_by_owner(
-      sets, keep, world, counts, [](const WorkingSet&) { return 0; },
-      [](const WorkingSet& set, int64_t slot) { return set.uses[slot] != 0; },
+void route_gradients(const Sets& sets, const std::vector<bool>& keep_own, int world,
+                     int64_t* counts, int32_t* order) {
+  sort_by_rank(
+      sets, world, counts, [](const WorkingSet&) { return 0; },
+      [&](int64_t t, int64_t slot, const auto& to) {
+        const WorkingSet& set = *sets[t];
+        if (set.uses[slot] != 0)
+          for_each_holder(set.shard->spread, set.keys[slot], keep_own[t], to);
+      },
       [&](int64_t at, const WorkingSet&, int64_t slot) { order[at] = static_cast<int32_t>(slot); });
 }
 
-std::vector<int64_t> locate(const Sets& sets, int rank, int world, int threads) {
+void list_gradients(const Sets& sets, int64_t* counts, int32_t* order) {
+  for (const WorkingSet* set : sets) {
+    const int32_t* begin = order;
+    for (int32_t slot = 0; slot < set->size; ++slot) {
+      if (set->uses[slot] != 0) *order++ = slot;
+    }
+    *counts++ = order - begin;
+  }
+}
+
+std::vector<int64_t> locate(const Sets& sets, int threads) {
   return unlocated_ranges(sets).sum<int64_t>(sets.size(), threads, [&](Range r) {
     const WorkingSet set = *sets[r.job];
     const Shard& shard = *set.shard;
     int64_t owned[kGrain], count = 0, absent = 0;
     for (int64_t slot = r.begin; slot < r.end; ++slot) {
       owned[count] = slot;
-      count +=
-          set.rows[slot] != kElsewhere && (world == 1 || owner_of(set.keys[slot], world) == rank);
-      set.rows[slot] = kElsewhere;
+      count += set.rows[slot] != kElsewhere && shard.spread.owns_row(set.keys[slot]);
     }
     find_each(
         shard.index, 0, count, [&](int64_t i) { return set.keys[owned[i]]; },
@@ -162,9 +196,9 @@ void initialise(const Sets& sets, bool evaluating, float* buffer, int threads) {
 void serve(const std::vector<Shard*>& shards, bool evaluating, int world, const int64_t* counts,
            const int64_t* keys, float* rows, int threads) {
   const int64_t tables = shards.size();
-  const auto key_starts = segment_starts(tables, world, counts, [](int64_t) { return 1; });
+  const auto key_starts = segment_starts(tables, world, counts, [](int, int64_t) { return 1; });
   const auto row_starts =
-      segment_starts(tables, world, counts, [&](int64_t t) { return shards[t]->row_words(); });
+      segment_starts(tables, world, counts, [&](int, int64_t t) { return shards[t]->row_words(); });
   segment_ranges(world * tables, counts).run(threads, [&](Range r) {
     const Shard& shard = *shards[r.job % tables];
     const int64_t* asked = keys + key_starts[r.job] + r.begin;
@@ -192,12 +226,13 @@ void serve(const std::vector<Shard*>& shards, bool evaluating, int world, const 
   });
 }
 
-void point(const Sets& sets, int world, const int64_t* counts, const int32_t* order,
-           const float* rows) {
+void point(const Sets& sets, int world, const int64_t* starts, const int64_t* counts,
+           const int32_t* order, const float* rows) {
   for (size_t segment = 0; segment < world * sets.size(); ++segment) {
     const WorkingSet& set = *sets[segment % sets.size()];
-    for (int64_t i = 0; i < counts[segment]; ++i, rows += set.shard->row_words()) {
-      set.addresses[*order++] = rows;
+    const int64_t words = set.shard->row_words();
+    for (int64_t i = 0; i < counts[segment]; ++i) {
+      set.addresses[*order++] = rows + starts[segment] + i * words;
     }
   }
 }
@@ -211,36 +246,44 @@ void pack(const Sets& sets, const std::vector<bool>& bfloat16, int world, const 
     const WorkingSet set = *sets[t];
     const int32_t* slots = order + starts[r.job];
     const bool narrow = bfloat16[t];
-    const GradientRecord layout(set, narrow);
-    run_at_width(set.shard->dim, [&](int64_t dim) {
+    const Columns columns(*set.shard, static_cast<int>(r.job / tables));
+    const GradientRecord layout(set, columns.count, narrow);
+    const auto sum_of = [&](int64_t i) {
+      return set.sums + slots[i] * set.shard->dim + columns.begin;
+    };
+    run_at_width(columns.count, [&](int64_t dim) {
       for (int64_t i = r.begin; i < r.end; ++i) {
-        prefetch(set.sums + slots[std::min(i + kAhead, r.end - 1)] * dim, dim * 4);
+        prefetch(sum_of(std::min(i + kAhead, r.end - 1)), dim * 4);
         char* record = message + offsets[r.job] + i * layout.bytes;
         auto* fields = reinterpret_cast<int64_t*>(record);
         fields[GradientRecord::kKey] = set.keys[slots[i]];
         fields[GradientRecord::kCountedUses] = set.uses[slots[i]] - 1;
         if (set.scores) fields[GradientRecord::kScore] = set.scores[slots[i]];
         char* row = record + layout.row_offset;
-        const float* sum = set.sums + slots[i] * dim;
+        const float* sum = sum_of(i);
         if (narrow) {
           copy_row(reinterpret_cast<BFloat16*>(row), sum, dim);
         } else {
           copy_row(reinterpret_cast<float*>(row), sum, dim);
         }
-        set.uses[slots[i]] = 0;
       }
     });
   });
+  // Afterwards, since a slot may be in several segments.
+  for (int64_t segment = 0; segment < world * tables; ++segment) {
+    int64_t* uses = sets[segment % tables]->uses;
+    for (int64_t i = 0; i < counts[segment]; ++i) uses[order[starts[segment] + i]] = 0;
+  }
 }
 
 void merge(const Sets& sets, const std::vector<bool>& bfloat16, int world, const int64_t* counts,
            const char* message, int threads) {
   const int64_t tables = sets.size();
   const auto offsets = record_starts(sets, bfloat16, world, counts);
-  const auto starts = segment_starts(tables, world, counts, [](int64_t) { return 1; });
+  const auto starts = segment_starts(tables, world, counts, [](int, int64_t) { return 1; });
   std::vector<int32_t> slots(starts.back());
   for_each_task(tables, threads_for(slots.size(), threads), [&](int64_t t) {
-    const int64_t record_bytes = GradientRecord(*sets[t], bfloat16[t]).bytes;
+    const int64_t record_bytes = GradientRecord(*sets[t], sets[t]->shard->dim, bfloat16[t]).bytes;
     for (int64_t segment = t; segment < world * tables; segment += tables) {
       const char* records = message + offsets[segment];
       assign_each(

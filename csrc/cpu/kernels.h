@@ -60,22 +60,23 @@ void remap(WorkingSet& set);
 // Points new slots at the rows that `parent` has already. Returns the last parent slot used.
 int64_t borrow(WorkingSet& set, const WorkingSet& parent);
 // Lists the slots not yet routed whose rows other ranks own, and their keys.
-void route_keys(const Sets& sets, int rank, int world, int64_t* counts, int32_t* order,
-                int64_t* keys);
-// Lists the touched slots by owner, leaving out those of set t that rank keep[t] owns.
-void route_gradients(const Sets& sets, const std::vector<int>& keep, int world, int64_t* counts,
-                     int32_t* order);
+void route_keys(const Sets& sets, int world, int64_t* counts, int32_t* order, int64_t* keys);
+// Lists the touched slots by owner, leaving out this rank's own of set t if keep_own[t].
+void route_gradients(const Sets& sets, const std::vector<bool>& keep_own, int world,
+                     int64_t* counts, int32_t* order);
+// Lists all touched slots, as for a world of one rank.
+void list_gradients(const Sets& sets, int64_t* counts, int32_t* order);
 // Searches the shard for the slots not yet located that this rank owns. Returns how many of each
 // set are absent. `initialise` gives those their first rows, in a buffer with room for all.
-std::vector<int64_t> locate(const Sets& sets, int rank, int world, int threads);
+std::vector<int64_t> locate(const Sets& sets, int threads);
 // With `evaluating`, tables that have `zeros_if_missing` give zeros, here and in `serve`.
 void initialise(const Sets& sets, bool evaluating, float* buffer, int threads);
 // Writes the stored or initial row of each key.
 void serve(const std::vector<Shard*>& shards, bool evaluating, int world, const int64_t* counts,
            const int64_t* keys, float* rows, int threads);
-// Points the listed slots at a message of rows.
-void point(const Sets& sets, int world, const int64_t* counts, const int32_t* order,
-           const float* rows);
+// Points the listed slots at a message of rows, in which segment i starts at word starts[i].
+void point(const Sets& sets, int world, const int64_t* starts, const int64_t* counts,
+           const int32_t* order, const float* rows);
 // Moves gradients into a message, leaving their slots untouched. Segment i takes counts[i] slots
 // from order[starts[i]].
 void pack(const Sets& sets, const std::vector<bool>& bfloat16, int world, const int64_t* starts,

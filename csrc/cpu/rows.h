@@ -34,15 +34,15 @@ template <class Element>
 void initialise_row(const Shard& shard, int64_t key, Element* row, bool zeros = false) {
   const Init init = shard.init;
   const uint64_t seed = row_seed(init, key);
-  const int32_t dim = static_cast<int32_t>(shard.dim);
+  const int32_t dim = static_cast<int32_t>(shard.dim), first = shard.first_column;
   if (zeros) {
     std::fill_n(row, dim, Element{});
   } else if (init.bell) {
     for (int32_t c = 0; c < dim; ++c)
-      row[c] = round_to<Element>(initial_value<true>(init, seed, c));
+      row[c] = round_to<Element>(initial_value<true>(init, seed, first + c));
   } else {
     for (int32_t c = 0; c < dim; ++c)
-      row[c] = round_to<Element>(initial_value<false>(init, seed, c));
+      row[c] = round_to<Element>(initial_value<false>(init, seed, first + c));
   }
 }
 

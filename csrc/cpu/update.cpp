@@ -62,7 +62,8 @@ void insert_new(const WorkingSet& set) {
 }
 
 inline void update_row(const Update& u, int64_t dim, const float* __restrict sum,
-                       float* __restrict weight, float* __restrict state) {
+                       float* __restrict weight, float* __restrict state,
+                       const float* mean_square) {
   if (u.rule == Rule::kAdam) {
 #pragma omp simd
     for (int64_t c = 0; c < dim; ++c) {
@@ -73,7 +74,9 @@ inline void update_row(const Update& u, int64_t dim, const float* __restrict sum
     for (int64_t c = 0; c < dim; ++c) weight[c] = adagrad(u, weight[c], sum[c], state[c]);
   } else {
     float rate = u.lr;
-    if (u.rule == Rule::kRowWiseAdagrad) {
+    if (mean_square != nullptr) {
+      rate = row_wise_rate(u, *mean_square, *state);
+    } else if (u.rule == Rule::kRowWiseAdagrad) {
       const float squares = ordered_sum<float>(dim, [&](int64_t c) {
         const float g = decayed_gradient(u, weight[c], sum[c]);
         return g * g;
@@ -110,15 +113,17 @@ void update_range(const WorkingSet set, const Update u, Range r, int64_t dim, in
     }
     mark_changed(shard, row);
     float* state = stateful ? shard.state.at<float>(row) : nullptr;
+    const float* mean_square = set.mean_squares ? set.mean_squares + slot : nullptr;
     if constexpr (kNarrow) {
       copy_row(wide.data(), weight, dim);
-      update_row(u, dim, set.sums + slot * dim, wide.data(), state);
+      update_row(u, dim, set.sums + slot * dim, wide.data(), state, mean_square);
       const uint64_t seed = hash(row_seed(shard.init, set.keys[slot]) + u.time);
       for (int32_t c = 0; c < static_cast<int32_t>(dim); ++c) {
-        weight[c] = round_stochastically<Element>(wide[c], column_bits(seed, c));
+        weight[c] =
+            round_stochastically<Element>(wide[c], column_bits(seed, shard.first_column + c));
       }
     } else {
-      update_row(u, dim, set.sums + slot * dim, weight, state);
+      update_row(u, dim, set.sums + slot * dim, weight, state, mean_square);
     }
   }
 }

@@ -1,5 +1,7 @@
 """Starts a table from the weight of a dense `nn.Embedding`."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -26,11 +28,13 @@ def import_dense(table: Table, weight: Tensor | None, *, first_key: int = 0) -> 
     nothing_0D = torch.empty(0, table.dim, device="cpu")
     weight_ND = nothing_0D if weight is None else weight.detach()
 
-    channel, replicas = sharded.placement.channel, sharded.placement.replicas
-    me = replicas.rank * channel.size + channel.rank
-    flat = [0] * (2 * replicas.size * channel.size)
+    placement = sharded.placement
+    channels = placement.channel, placement.peers, placement.replicas
+    me = placement.copy * placement.channel.size + placement.channel.rank
+    flat = [0] * (2 * math.prod(channel.size for channel in channels))
     flat[2 * me : 2 * me + 2] = int(first_key), len(weight_ND)
-    flat = replicas.sum(what, channel.sum(what, flat, torch.int64), torch.int64)
+    for channel in channels:
+        flat = channel.sum(what, flat, torch.int64)
     senders: dict[tuple[int, int], int] = {}  # a weight that all ranks hold travels once
     for rank, span in enumerate(zip(flat[::2], flat[1::2], strict=True)):
         senders.setdefault(span, rank)

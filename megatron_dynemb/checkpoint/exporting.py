@@ -1,7 +1,7 @@
 """`de.export`: all rows of a running job's tables, or what has changed since an earlier export."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from megatron_dynemb.checkpoint import export_format, job, manifest, saving
-from megatron_dynemb.checkpoint.export_format import KEYS, ROW_TYPES, Export, converted
-from megatron_dynemb.checkpoint.parts import Plane, write_part
+from megatron_dynemb.checkpoint.export_format import ROW_TYPES, Export, converted
 from megatron_dynemb.checkpoint.reader import Section, StoredTable
-from megatron_dynemb.checkpoint.writer import block_rows_of, part_name
+from megatron_dynemb.checkpoint.writer import part_name
 from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.nn.model import Model, states_of
 from megatron_dynemb.parallel.saved_table import Records, SavedTable
@@ -42,8 +41,8 @@ def export(
     """
     shares = job.each("de.export", lambda: _prepare(model, path, since, dtype))
     what = f"exporting to {os.fspath(path)!r} (since={since!r}, dtype={dtype})"
-    # Tied stages hold equal copies, and the first one speaks for all.
-    mine = {s.table.name: s for s in shares if s.table.placement.replicas.rank == 0}
+    by_table = {share.table: share for share in shares}
+    mine = {t.name: by_table[t] for t in job.each(what, lambda: saving.speakers([*by_table]))}
     holders = job.gather(
         what, lambda: {n: s.table.placement.channel.ranks for n, s in mine.items()}
     )
@@ -120,27 +119,25 @@ class _Share:
         """What was written, and how many rows this rank holds."""
         table, shard = self.table, self.table.shard
 
-        def section(
-            name: str, planes: Sequence[Plane], items: Any, take: Callable[[Any], Records]
-        ) -> Section:
-            size, file = block_rows_of(planes), data / part_name(number, name, self._rank)
-            blocks = (take(items[at : at + size]) for at in range(0, len(items), size))
-            return Section(tuple(planes), (write_part(file, planes, len(items), size, blocks),))
+        def section(name: str, items: range | Tensor, take: Callable[[Any], Records]) -> Section:
+            file = data / part_name(number, name, self._rank)
+            return saving.write_section(table, name, file, items, take)
 
         def take_rows(rows: range | Tensor) -> Records:
             records = shard.take(rows, ["keys", "weights"])
             return {**records, "weights": converted(table.name, records["weights"], self._dtype)}
 
-        planes = export_format.row_planes(table.dim, self._dtype)
         if self._generation is None:
-            sections = {"rows": section("rows", planes, range(len(shard)), take_rows)}
+            sections = {"rows": section("rows", range(len(shard)), take_rows)}
         else:
             changed, deleted = self._changes(self._generation)
             sections = {
-                "rows": section("rows", planes, changed, take_rows),
-                "deleted": section("deleted", [KEYS], deleted, lambda keys: {"keys": keys}),
+                "rows": section("rows", changed, take_rows),
+                "deleted": section("deleted", deleted, lambda keys: {"keys": keys}),
             }
-        return export_format.exported_table(SavedTable.of(table.spec), sections, data), len(shard)
+        return export_format.exported_table(
+            SavedTable.of(table.spec), sections, data
+        ), table.counted_rows
 
     def _changes(self, generation: int) -> tuple[Tensor, Tensor]:
         """The numbers of the changed rows, and the keys that have gone and not come back."""

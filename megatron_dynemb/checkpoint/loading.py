@@ -9,14 +9,13 @@ from dataclasses import replace
 
 import torch
 
-from megatron_dynemb import kernels
 from megatron_dynemb.checkpoint import job
 from megatron_dynemb.checkpoint.manifest import MANIFEST
 from megatron_dynemb.checkpoint.parts import Part, damaged, read_part
 from megatron_dynemb.checkpoint.reader import Checkpoint, Section, StoredTable
 from megatron_dynemb.checkpoint.saving import Groups
 from megatron_dynemb.errors import TableError
-from megatron_dynemb.parallel import bounds, contents
+from megatron_dynemb.parallel import access, bounds, contents
 from megatron_dynemb.parallel.saved_table import Records, check_records
 from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
 
@@ -88,7 +87,7 @@ class _TableLoad:
         size = self._channel.size
         counts = torch.zeros(size, dtype=torch.int64, device="cpu")
         for records in self._read(name):
-            counts += kernels.shard.owners(records["keys"], size).bincount(minlength=size)
+            counts += contents.count_by_holder(self.table, records["keys"])
         return counts.tolist()
 
     def rows_to_own(self) -> dict[str, int]:
@@ -112,7 +111,7 @@ class _TableLoad:
             for _ in range(rounds):
                 with channel.sharing_errors(self._what):
                     records = next(mine, nothing)
-                records = contents.send(table, self._what, records)
+                records = access.to_holders(table, self._what, name, records)
                 with channel.sharing_errors(self._what):
                     contents.put(table, self._saved, name, records)
         channel.agree(self._what)

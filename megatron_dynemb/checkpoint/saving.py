@@ -1,18 +1,21 @@
 """Streams a job's tables to disk. Each rank writes the rows that it holds, as they lie."""
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from megatron_dynemb.checkpoint import job, manifest
 from megatron_dynemb.checkpoint.parts import planes_of, write_part
 from megatron_dynemb.checkpoint.reader import Section, StoredTable
 from megatron_dynemb.checkpoint.writer import block_rows_of, part_name
 from megatron_dynemb.errors import table_error
-from megatron_dynemb.parallel import contents
-from megatron_dynemb.parallel.saved_table import SECTIONS
-from megatron_dynemb.parallel.sharded_table import ShardedTable
+from megatron_dynemb.parallel import averaging, contents
+from megatron_dynemb.parallel.saved_table import SECTIONS, Records
+from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
 
 Groups = Mapping[ShardedTable, dict[str, Any]]
 """The tables whose optimizer state is wanted, with their parameter groups."""
@@ -30,8 +33,7 @@ def save_tables(
     the manifest's entries for them. They are committed together with the tables.
     """
     what = f"saving to {str(path)!r}"
-    # Tied stages hold equal copies, and the first one speaks for all.
-    mine = job.each(what, lambda: [t for t in tables if t.placement.replicas.rank == 0])
+    mine = job.each(what, lambda: speakers(tables))
     holders = job.gather(what, lambda: {t.name: t.placement.channel.ranks for t in mine})
     names = _names(holders)
     data = path / job.first(what, lambda: manifest.begin(path).name)
@@ -53,6 +55,34 @@ def save_tables(
         raise
 
 
+def speakers(tables: Sequence[ShardedTable]) -> list[ShardedTable]:
+    """Makes each table's copies equal, and returns the tables of which this rank has the first.
+
+    Column-wise tables lead, since writing them is collective and must not be cut short by another.
+    """
+    averaging.sync_now(tables)
+    mine = [table for table in tables if table.placement.copy == 0]
+    return sorted(mine, key=lambda table: not table.placement.spread.by_columns)
+
+
+def write_section(
+    table: ShardedTable,
+    name: str,
+    file: Path,
+    items: range | Tensor,
+    take: Callable[[Any], Records],
+) -> Section:
+    """Writes this rank's share of whole records; see `contents.whole_blocks`."""
+    with contents.in_step(table, describe(f"writing the {name}", [table])):
+        rows, empty, size, blocks = contents.whole_blocks(
+            table, name, items, take, lambda empty: block_rows_of(planes_of(empty))
+        )
+        planes = planes_of(empty)
+        part = write_part(file, planes, rows, size, blocks)
+        deque(blocks, maxlen=0)  # other ranks' last blocks still need this one's columns
+    return Section(planes, (part,))
+
+
 def _names(holders: list[dict[str, tuple[int, ...]]]) -> list[str]:
     groups: dict[str, tuple[int, ...]] = {}
     for held in holders:
@@ -66,11 +96,8 @@ def _names(holders: list[dict[str, tuple[int, ...]]]) -> list[str]:
 def _write(table: ShardedTable, number: int, groups: Groups, data: Path) -> StoredTable:
     sections = dict.fromkeys(SECTIONS, Section())
     for name, source in contents.sources(table, with_state=table in groups).items():
-        planes, rows = planes_of(source.take(range(0))), source.rows
-        size = block_rows_of(planes)
-        blocks = (source.take(range(at, min(at + size, rows))) for at in range(0, rows, size))
         file = data / part_name(number, name, table.placement.channel.rank)
-        sections[name] = Section(planes, (write_part(file, planes, rows, size, blocks),))
+        sections[name] = write_section(table, name, file, range(source.rows), source.take)
     saved = contents.describe_table(table, groups.get(table))
     return StoredTable(saved=saved, sections=sections, folder=data)
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from megatron_dynemb import kernels
 from megatron_dynemb.checkpoint import job
 from megatron_dynemb.checkpoint.export_format import Export, converted
 from megatron_dynemb.checkpoint.summary import in_words
@@ -84,12 +83,9 @@ def _check(table: ShardedTable, export: Export, where: str) -> None:
 
 
 def _own(table: ShardedTable, export: Export, section: str) -> Iterator[Records]:
-    channel = table.placement.channel
     for records in export.tables[table.name].batches(section):
-        if channel.size > 1:
-            owners = kernels.shard.owners(records["keys"], channel.size)
-            records = contents.select(records, owners == channel.rank)
-        yield records
+        if len((mine := contents.own(table, section, records))["keys"]):
+            yield mine
 
 
 def _verify(table: ShardedTable, export: Export) -> int:

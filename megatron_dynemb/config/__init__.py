@@ -18,6 +18,16 @@ from megatron_dynemb.config.initializers import (
     Uniform,
 )
 from megatron_dynemb.config.optimizers import SGD, Adagrad, Adam, OptimizerRule, RowWiseAdagrad
+from megatron_dynemb.config.sharding import (
+    AllReduceHook,
+    Average,
+    ColumnWise,
+    Replicated,
+    RowWise,
+    Sharding,
+    TableRowWise,
+    TableWise,
+)
 from megatron_dynemb.config.spec import TableSpec
 
 __all__ = [
@@ -27,6 +37,9 @@ __all__ = [
     "TTL",
     "Adagrad",
     "Adam",
+    "AllReduceHook",
+    "Average",
+    "ColumnWise",
     "Constant",
     "CustomScore",
     "Eviction",
@@ -35,9 +48,14 @@ __all__ = [
     "MinFrequency",
     "Normal",
     "OptimizerRule",
+    "Replicated",
+    "RowWise",
     "RowWiseAdagrad",
+    "Sharding",
     "Storage",
+    "TableRowWise",
     "TableSpec",
+    "TableWise",
     "TruncatedNormal",
     "Uniform",
 ]

@@ -18,12 +18,15 @@ class Exchange:
     """The gradients' type on the wire. They are always summed in float32."""
     scale: float = 1.0
     """Multiplies the table's gradient, before the norm is taken."""
+    pooling: Literal["auto", "owner", "rows"] = "auto"
+    """Where sum and mean bags are pooled: on the rows' owners, or here from fetched rows."""
     working_set_bytes: int | None = None
     """Past this size, the next lookup first sends gradients to their owners and frees the slots."""
 
     def _check(self) -> None:
         check_choice("Exchange.mode", self.mode, "deferred", "immediate")
         check_choice("Exchange.dtype", self.dtype, torch.float32, torch.bfloat16)
+        check_choice("Exchange.pooling", self.pooling, "auto", "owner", "rows")
         check_number("Exchange.scale", self.scale)
         if self.bucket_bytes is not None:
             check_integer("Exchange.bucket_bytes", self.bucket_bytes, 0)

@@ -9,6 +9,7 @@ from megatron_dynemb.config.checks import OptionError, check_choice, check_integ
 from megatron_dynemb.config.exchange import Exchange
 from megatron_dynemb.config.initializers import Initializer, Normal
 from megatron_dynemb.config.optimizers import OptimizerRule
+from megatron_dynemb.config.sharding import ColumnWise, RowWise, Sharding
 from megatron_dynemb.errors import table_error
 
 MAX_DIM = 2**24
@@ -24,6 +25,7 @@ class TableSpec:
     capacity: int | None = None
     eviction: Eviction | None = None
     admission: MinFrequency | None = None
+    sharding: Sharding = field(default_factory=RowWise)
     storage: Storage = field(default_factory=Storage)
     missing: Literal["initial", "zeros"] = "initial"
     exchange: Exchange = field(default_factory=Exchange)
@@ -35,6 +37,9 @@ class TableSpec:
             self._check()
         except OptionError as problem:
             raise table_error(self.name, str(problem)) from None
+        for name in ("dim", "seed", "capacity"):  # numpy's integers pass the checks too
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, int(value))
 
     def _check(self) -> None:
         if not isinstance(self.name, str) or not self.name or not self.name.isprintable():
@@ -49,6 +54,22 @@ class TableSpec:
         check_kind("exchange", self.exchange, Exchange)
         self.exchange._check()
         self._check_bounds()
+        self._check_sharding()
+
+    def _check_sharding(self) -> None:
+        sharding, exchange = self.sharding, self.exchange
+        check_kind("sharding", sharding, *get_args(Sharding))
+        sharding._check()
+        if isinstance(sharding, ColumnWise):
+            check_integer("ColumnWise.parts", sharding.parts or 1, 1, self.dim)
+            if exchange.pooling == "owner":
+                raise OptionError("ColumnWise tables fetch rows, so pooling cannot be 'owner'")
+        if sharding.group_size == 1 and (
+            exchange.pooling == "owner" or exchange.mode != "deferred"
+        ):
+            raise OptionError(
+                "its lookups are local, so pooling='owner' and mode='immediate' do not apply"
+            )
 
     def _check_bounds(self) -> None:
         if self.capacity is not None:

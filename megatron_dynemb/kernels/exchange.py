@@ -22,25 +22,38 @@ def borrow(working_set: SetView, parent: SetView) -> int:
     return native.borrow(working_set, parent)
 
 
-def route_keys(sets: list[SetView], rank: int, world: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns `counts_WT`, `order` and the keys in that order."""
-    most = sum(view.size - view.routed for view in sets)
+def route_keys(sets: list[SetView], most: int, world: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns `counts_WT`, `order` and the keys in that order, of which there are at `most`."""
     counts_WT = empty((world, len(sets)), torch.int64)
     order, keys = empty(most, torch.int32), empty(most, torch.int64)
-    native.route_keys(sets, rank, world, counts_WT.data_ptr(), order.data_ptr(), keys.data_ptr())
+    native.route_keys(sets, world, counts_WT.data_ptr(), order.data_ptr(), keys.data_ptr())
     return counts_WT, order, keys[: int(counts_WT.sum())]
 
 
-def route_gradients(sets: list[SetView], keep: list[int], world: int) -> tuple[Tensor, Tensor]:
+def route_gradients(
+    sets: list[SetView], keep_own: list[bool], most: int, world: int
+) -> tuple[Tensor, Tensor]:
     """Returns `counts_WT` and `order`."""
-    counts_WT = empty((world, len(sets)), torch.int64)
-    order = empty(sum(view.size for view in sets), torch.int32)
-    native.route_gradients(sets, keep, world, counts_WT.data_ptr(), order.data_ptr())
+    counts_WT, order = empty((world, len(sets)), torch.int64), empty(most, torch.int32)
+    native.route_gradients(sets, keep_own, world, counts_WT.data_ptr(), order.data_ptr())
     return counts_WT, order
 
 
-def locate(sets: list[SetView], rank: int, world: int) -> list[int]:
-    return native.locate(sets, rank, world, threads())
+def list_gradients(sets: list[SetView]) -> tuple[Tensor, Tensor]:
+    """Returns `counts_1T` and `order`."""
+    counts_1T = empty((1, len(sets)), torch.int64)
+    order = empty(sum(view.size for view in sets), torch.int32)
+    native.list_gradients(sets, counts_1T.data_ptr(), order.data_ptr())
+    return counts_1T, order
+
+
+def starts_of(counts_WT: Tensor) -> Tensor:
+    """Where each segment starts."""
+    return counts_WT.flatten().cumsum(0).view_as(counts_WT) - counts_WT
+
+
+def locate(sets: list[SetView]) -> list[int]:
+    return native.locate(sets, threads())
 
 
 def initialise(sets: list[SetView], evaluating: bool, buffer: Tensor) -> None:
@@ -56,12 +69,15 @@ def serve(
     )
 
 
-def point(sets: list[SetView], counts_WT: Tensor, order: Tensor, rows: Tensor) -> None:
-    native.point(sets, len(counts_WT), counts_WT.data_ptr(), order.data_ptr(), rows.data_ptr())
+def point(
+    sets: list[SetView], starts_WT: Tensor, counts_WT: Tensor, order: Tensor, rows: Tensor
+) -> None:
+    addresses = (tensor.data_ptr() for tensor in (starts_WT, counts_WT, order, rows))
+    native.point(sets, len(counts_WT), *addresses)
 
 
-def gradient_record_bytes(working_set: SetView, bfloat16: bool) -> int:
-    return native.gradient_record_bytes(working_set, bfloat16)
+def gradient_record_bytes(working_set: SetView, columns: int, bfloat16: bool) -> int:
+    return native.gradient_record_bytes(working_set, columns, bfloat16)
 
 
 def pack(

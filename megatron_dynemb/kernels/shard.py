@@ -18,6 +18,10 @@ def new_view(dim: int, dtype: torch.dtype, seed: int, curve: tuple[float, ...]) 
     return view
 
 
+def set_spread(shard: ShardView, rank: int, first: int, count: int, by_columns: bool) -> None:
+    shard.spread = native.Spread(rank, first, count, by_columns)
+
+
 def advise_huge_pages(memory: Tensor) -> None:
     native.advise_huge_pages(memory.data_ptr(), memory.nbytes)
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 from megatron_dynemb.kernels.library import SetView, native, threads
 
 
@@ -33,7 +35,11 @@ def count_keys(sets: list[SetView]) -> tuple[list[int], list[int]]:
     return native.count_keys(sets, threads())
 
 
-def update(sets: list[SetView], updates: Sequence[Update]) -> None:
+def update(
+    sets: list[SetView], updates: Sequence[Update], mean_squares: Sequence[Tensor | None]
+) -> None:
     """Scales the gradient, inserts new keys and updates touched rows, in one pass."""
     settings = [native.Update(native.Rule[rule], *numbers) for rule, *numbers in updates]
+    for view, squares in zip(sets, mean_squares, strict=True):
+        view.mean_squares = 0 if squares is None else squares.data_ptr()
     native.update(sets, settings, threads())

@@ -11,13 +11,14 @@ from torch import nn
 
 from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.mcore import checkpoint_state, compat, ddp
-from megatron_dynemb.nn.model import states_of
+from megatron_dynemb.nn.model import states_of, wait_after_forward
 from megatron_dynemb.parallel import binding
+from megatron_dynemb.parallel.placement import Site
 from megatron_dynemb.parallel.sharded_table import ShardedTable
 
 
 def attach(chunks: nn.Module | Sequence[nn.Module], pg_collection: Any = None) -> None:
-    """Shards each table over all ranks of its pipeline stage. `get_megatron_optimizer` calls it.
+    """Places each table on the ranks of its pipeline stage. `get_megatron_optimizer` calls it.
 
     Collective over all ranks, also those without tables, and idempotent. A table that is on several
     stages is tied: each stage holds all of it, and their gradients are summed.
@@ -39,11 +40,11 @@ def attach_checked(
     chunks = [chunks] if isinstance(chunks, nn.Module) else list(chunks)
     config = get_model_config(chunks[0])
     tp, pp, dp_cp = _groups(chunks[0], pg_collection)
-    site = binding.Site(
+    site = Site(
         stage=pp.rank(),
-        timeout=binding.timeout_of(dp_cp),
         mean_scale=1.0 if config.calculate_per_token_loss else 1 / dp_cp.size(),
         tp_rank=tp.rank(),
+        tp_size=tp.size(),
         tie_stages=True,
     )
     tables: list[ShardedTable] = []
@@ -55,7 +56,8 @@ def attach_checked(
             check(table)
     except TableError as error:
         problem = str(error)
-    names = binding.bind(tables, site, problem)
+    names = binding.bind(tables, site, binding.timeout_of(dp_cp), problem)
+    wait_after_forward(chunks)
     for table in tables:
         table.timers = lambda: config.timers  # `pretrain` sets them later
     for chunk in chunks:
@@ -82,7 +84,7 @@ def _groups(chunk: nn.Module, pg_collection: Any) -> list[Any]:
 
 
 def _check_support(
-    table: ShardedTable, chunks: list[nn.Module], site: binding.Site, stage_size: int, stages: int
+    table: ShardedTable, chunks: list[nn.Module], site: Site, stage_size: int, stages: int
 ) -> None:
     for chunk in chunks:
         if isinstance(chunk, distributed.DistributedDataParallel):
@@ -97,8 +99,6 @@ def _check_support(
     if stage_size * stages != dist.get_world_size():
         layout = f"the model's groups cover {stage_size * stages} ranks"
         raise table_error(table.name, f"{layout}, not the job's {dist.get_world_size()}")
-    if (bound := table.bound) is not None:
-        found = bound.channel.size, bound.mean_scale, bound.tp_rank
-        if found != (stage_size, site.mean_scale, site.tp_rank):
-            advice = "under Megatron, leave out de.shard and de.EmbeddingOptimizer"
-            raise table_error(table.name, f"it is sharded for another layout; {advice}")
+    if table.bound is not None and table.bound.site != site:
+        advice = "under Megatron, leave out de.shard and de.EmbeddingOptimizer"
+        raise table_error(table.name, f"it is sharded for another layout; {advice}")

@@ -18,7 +18,7 @@ from megatron_dynemb import kernels
 from megatron_dynemb.checkpoint.parts import bytes_of
 from megatron_dynemb.errors import table_error
 from megatron_dynemb.nn.state_dicts import VERSION, check_version
-from megatron_dynemb.parallel import contents
+from megatron_dynemb.parallel import access, contents
 from megatron_dynemb.parallel.saved_table import Records
 from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
 
@@ -32,14 +32,16 @@ def to_objects(
     table: ShardedTable, kind: str, info: Any, sources: Mapping[str, contents.Source]
 ) -> dict[str, ShardedObject]:
     """Copies of this rank's ranges, and the JSON-able `info`. Collective over the shard group."""
-    channel, replica = table.placement.channel, table.placement.replicas.rank
+    channel, replica = table.placement.channel, table.placement.copy
     chunks: dict[int, Chunk] = {index: {} for index in _held(table)}
     for section, source in sources.items():
         ranges = kernels.shard.owners(source.keys(), CHUNKS)
         holders = ranges * channel.size // CHUNKS
         away = (holders != channel.rank).nonzero()[:, 0]
         what = describe("sharded_state_dict", [table])
-        guests = contents.send(table, what, source.take(away), holders[away])
+        leaving = source.take(away)
+        route = access.Route(table, what, leaving["keys"], holders[away])
+        guests = {name: route.to_owners(leaving[name]) for name in sorted(leaving)}
         guest_ranges = kernels.shard.owners(guests["keys"], CHUNKS)
         rows = ranges.argsort(stable=True).split(ranges.bincount(minlength=CHUNKS).tolist())
         for index, chunk in chunks.items():
@@ -87,13 +89,16 @@ def to_owners(
     table: ShardedTable, chunks: list[Chunk], section: str, empty: Records
 ) -> list[Records]:
     """The batches of a section that this rank owns. Collective over the shard group."""
-    channel = table.placement.channel
+    spread, rank = table.placement.spread, table.placement.channel.rank
     own, away = [], [empty]
     for records in (chunk[section] for chunk in chunks):
-        mine = kernels.shard.owners(records["keys"], channel.size) == channel.rank
+        mine = (spread.owners(records["keys"]) == rank) & (not spread.by_columns)
         own.append(contents.select(records, mine))
         away.append(contents.select(records, ~mine))
-    return [*own, contents.send(table, describe("load", [table]), contents.concatenate(away))]
+    arrived = access.to_holders(
+        table, describe("load", [table]), section, contents.concatenate(away)
+    )
+    return [records for records in (*own, arrived) if len(records["keys"])]
 
 
 def layout_of(sources: Mapping[str, contents.Source]) -> dict[str, Any]:

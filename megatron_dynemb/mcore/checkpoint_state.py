@@ -20,7 +20,7 @@ from megatron_dynemb.nn import state_dicts
 from megatron_dynemb.nn.model import tables_of
 from megatron_dynemb.nn.optimizer import TableOptimizer
 from megatron_dynemb.nn.table import Table
-from megatron_dynemb.parallel import contents, restoring
+from megatron_dynemb.parallel import averaging, contents, restoring
 from megatron_dynemb.parallel.access import on_all_ranks
 from megatron_dynemb.parallel.saved_table import SavedOptimizer, SavedTable, check_records
 from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
@@ -79,7 +79,9 @@ def _load_state_dict(
 
 
 def _rows_as_objects(table: ShardedTable) -> dict[str, Any]:
-    saved, sources = contents.describe_table(table), contents.sources(table, with_state=False)
+    averaging.sync_now([table])
+    saved = contents.describe_table(table)
+    sources = contents.whole_sources(table, contents.sources(table, with_state=False))
     what = describe("sharded_state_dict", [table])
     totals = table.placement.channel.sum(what, list(saved.counters.values()), torch.int64)
     saved = replace(saved, counters=dict(zip(saved.counters, totals, strict=True)))
@@ -99,9 +101,11 @@ def optimizer_entry(optimizer: TableOptimizer) -> dict[str, Any]:
     groups = optimizer._groups_by_table()
 
     def as_objects(table: ShardedTable) -> dict[str, Any]:
+        averaging.sync_now([table])
         sources = {}
         if "state" in table.shard.planes:
             sources["state"] = contents.source_of(table.shard, ["keys", "state"])
+        sources = contents.whole_sources(table, sources)
         saved = asdict(contents.describe_optimizer(table, groups[table]))
         info = {"optimizer": saved, "sections": objects.layout_of(sources)}
         return objects.to_objects(table, "optimizer", info, sources)
@@ -124,7 +128,7 @@ def _check_state(table: ShardedTable, info: Any) -> None:
     contents.check_optimizer(table, SavedOptimizer(**info["optimizer"]), "the checkpoint")
     contents.check_no_gradient(table)
     for planes in info["sections"].values():
-        state_dicts.check_state_records(table, objects.no_records(planes))
+        state_dicts.check_state_records(table, objects.no_records(planes), table.dim)
 
 
 def _entry(

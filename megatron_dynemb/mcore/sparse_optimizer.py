@@ -76,8 +76,6 @@ class SparseOptimizer(compat.ProxyOptimizer):
             group.update(_schedule(table, config))
         self.grad_stats_parallel_group = dist.group.WORLD
         self._tables, self._skips_on_overflow = tables, skips_on_overflow
-        # Tied stages all hold the whole gradient, and it must count once.
-        self._counted = {table for table in tables if table.placement.replicas.rank == 0}
         self._norm, self._clip = _proxy(counts_in_norm=True), _proxy(counts_in_norm=False)
         self._loss_scale, self._overflowed = 1.0, False
 
@@ -91,8 +89,9 @@ class SparseOptimizer(compat.ProxyOptimizer):
     def measure(self, loss_scale: float) -> None:
         """Finalizes if nothing has, and takes the norm. With a loss scaler, all ranks reduce."""
         self.optimizer._finalize()
+        step.make_room(self._tables)  # if it fails, the dense parameters have not moved either
         squares = dict(zip(self._tables, step.squared_norms(self._tables), strict=True))
-        counted = sum(squares[t] for t in self.optimizer._clipped if t in self._counted)
+        counted = sum(squares[t] * t.placement.norm_share for t in self.optimizer._clipped)
         self._loss_scale = loss_scale
         _gradient(self._norm).copy_(
             torch.tensor(math.sqrt(counted) / loss_scale, dtype=torch.float64)
@@ -108,7 +107,8 @@ class SparseOptimizer(compat.ProxyOptimizer):
         return self._overflowed
 
     def count_zeros(self) -> float:
-        return self._sum_over_job(step.count_zeros(list(self._counted)))
+        zeros = zip(step.count_zeros(self._tables), self._tables, strict=True)
+        return self._sum_over_job(sum(count * table.placement.norm_share for count, table in zeros))
 
     def step_with_ready_grads(self) -> bool:
         clip, clipped = float(_gradient(self._clip)), set(self.optimizer._clipped)
@@ -129,10 +129,10 @@ class SparseOptimizer(compat.ProxyOptimizer):
     def reload_model_params(self, state_dict: Any = None) -> None:
         """Rows are their own master copy."""
 
-    def _sum_over_job(self, value: int) -> int:
-        total = torch.tensor([int(value)], device=self._norm.device)
+    def _sum_over_job(self, value: float) -> float:
+        total = torch.tensor([float(value)], dtype=torch.float64, device=self._norm.device)
         dist.all_reduce(total, group=self.grad_stats_parallel_group)
-        return int(total)
+        return float(total)
 
     def _only_through_the_chain(self, *args: Any, **kwargs: Any) -> Any:
         raise TableError("call this on the optimizer that mcore.get_megatron_optimizer returned")

@@ -1,6 +1,7 @@
 """Tables as torch modules, with their autograd and their optimizer."""
 
 from megatron_dynemb.nn.collection import EmbeddingCollection
+from megatron_dynemb.nn.collectives import all_gather_v, reduce_scatter_v
 from megatron_dynemb.nn.inputs import Jagged
 from megatron_dynemb.nn.model import finalize_embedding_grads, join, shard
 from megatron_dynemb.nn.modules import Embedding, EmbeddingBag
@@ -16,8 +17,10 @@ __all__ = [
     "Jagged",
     "Table",
     "TableStats",
+    "all_gather_v",
     "finalize_embedding_grads",
     "join",
+    "reduce_scatter_v",
     "shard",
     "without_tables",
 ]

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megatron_dynemb.nn import unstepped
-from megatron_dynemb.parallel import gradients
+from megatron_dynemb.parallel import averaging, gradients
 from megatron_dynemb.parallel.lookup import Lookup, Query
 from megatron_dynemb.parallel.phases import phase
+from megatron_dynemb.parallel.pooling import PooledLookup
 
 Output = tuple[tuple[int, ...], torch.dtype]  # its shape and type
 
@@ -19,10 +20,12 @@ with torch.inference_mode(False):
     _LEAF = torch.empty(0, device="cpu", dtype=torch.float32, requires_grad=True)
 
 
-def attach(lookup: Lookup, queries: Sequence[Query], outputs: Sequence[Output]) -> Sequence[Tensor]:
+def attach(
+    lookup: Lookup | PooledLookup, queries: Sequence[Query], outputs: Sequence[Output]
+) -> Sequence[Tensor]:
     """The lookup's outputs, differentiable where a table trains or weights need a gradient."""
     weights = [query.weights for query in queries if query.weights is not None]
-    if any(w.requires_grad for w in weights) and torch.is_grad_enabled():
+    if weights and any(query.needs_rows for query in queries):
         # A node of its own lets backward see whether it was asked for the tables too.
         return _Lookup.apply(_LEAF.view(0), lookup, queries, outputs, *weights)
     if any(query.trains for query in queries):
@@ -30,7 +33,7 @@ def attach(lookup: Lookup, queries: Sequence[Query], outputs: Sequence[Output]) 
     return _pool(lookup, outputs)
 
 
-def _pool(lookup: Lookup, outputs: Sequence[Output]) -> list[Tensor]:
+def _pool(lookup: Lookup | PooledLookup, outputs: Sequence[Output]) -> list[Tensor]:
     # Each output is a tensor of its own, since a pipeline stage may not return a view.
     pooled = [torch.empty(shape, dtype=torch.float32, device="cpu") for shape, _ in outputs]
     lookup.pool(pooled)
@@ -69,6 +72,7 @@ class _Lookup(torch.autograd.Function):
         lookup: Lookup = ctx.lookup
         queries: Sequence[Query] = ctx.queries
         lookup.check_open()
+        averaging.wait([query.table for query in queries])  # if the model's forward has not
         weights = ctx.saved_tensors  # raises if they were changed in place
         with phase("accumulate", queries[0].table):
             grads = [None if g is None else g.float().contiguous() for g in output_grads]
@@ -102,3 +106,10 @@ def will_be_recomputed() -> bool:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def is_traced() -> bool:
+    """A trace would record only the allocation of the outputs, and replay garbage."""
+    kinds = torch._C._TorchDispatchModeKey
+    modes = (torch._C._get_dispatch_mode(kind) for kind in (kinds.PROXY, kinds.FAKE))
+    return torch.jit.is_tracing() or any(mode is not None for mode in modes)

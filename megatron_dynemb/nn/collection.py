@@ -1,6 +1,6 @@
 """Many features in one lookup."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,7 +10,6 @@ from megatron_dynemb.nn import calls
 from megatron_dynemb.nn.inputs import Jagged
 from megatron_dynemb.nn.modules import Embedding, EmbeddingBag
 from megatron_dynemb.nn.table import unify
-from megatron_dynemb.parallel.sharded_table import ShardedTable
 
 Features = Mapping[str, Tensor | Jagged]
 
@@ -33,7 +32,7 @@ class EmbeddingCollection(nn.Module):
                     "de.EmbeddingCollection maps names to de.Embedding or de.EmbeddingBag, "
                     f"not {feature!r} to {type(module).__name__}"
                 )
-        unify(module.table for module in modules.values())
+        self._tables = unify(module.table for module in modules.values())
         # By position, because torch refuses names with a dot, or such as "items" and "type".
         self._positions = {feature: str(i) for i, feature in enumerate(modules)}
         for feature, position in self._positions.items():
@@ -41,6 +40,12 @@ class EmbeddingCollection(nn.Module):
 
     def __getitem__(self, feature: str) -> Embedding | EmbeddingBag:
         return self._modules[self._positions[feature]]  # type: ignore[return-value]
+
+    def __contains__(self, feature: object) -> bool:
+        return feature in self._positions
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._positions)
 
     def forward(
         self,
@@ -56,7 +61,7 @@ class EmbeddingCollection(nn.Module):
         """
         given: dict[str, Tensor | Jagged] = {}
         outputs = calls.look_up(
-            self._first_table(), lambda: self._check(features, given, self._uses(count, scores))
+            self._tables, lambda: self._check(features, given, self._uses(count, scores))
         )
         return {
             feature: self[feature]._result(input, rows)
@@ -66,13 +71,10 @@ class EmbeddingCollection(nn.Module):
     def prefetch(self, features: Features | Any, *, next_step: bool = False) -> None:
         """Starts fetching the rows of a later call in this step, or in the next. Collective."""
         calls.prefetch(
-            self._first_table(),
+            self._tables,
             lambda: self._check(features, {}, dict.fromkeys(self._positions, calls.AHEAD)),
             next_step,
         )
-
-    def _first_table(self) -> ShardedTable:
-        return self[next(iter(self._positions))].table._sharded
 
     def _uses(self, count: Any, scores: Any) -> dict[str, calls.Use]:
         if count is True and scores is None:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from megatron_dynemb.config import CustomScore
 from megatron_dynemb.parallel.lookup import Query, input_error
@@ -77,9 +78,13 @@ def scores(query: Query, count: object, value: object, *, needed: bool) -> Tenso
         raise input_error(table, feature, "scores need eviction by LRU, TTL or CustomScore")
     if not count:
         raise input_error(table, feature, "scores do not go with count=False, which scores nothing")
+    return scores_like(table, feature, value, query.ids)
+
+
+def scores_like(table: ShardedTable, feature: str | None, value: object, ids: Tensor) -> Tensor:
     checked = integers(table, feature, "scores", value)
-    if checked.shape != query.ids.shape:
-        problem = f"scores must have shape {tuple(query.ids.shape)}, not {tuple(checked.shape)}"
+    if checked.shape != ids.shape:
+        problem = f"scores must have shape {tuple(ids.shape)}, not {tuple(checked.shape)}"
         raise input_error(table, feature, problem)
     return checked.clamp(min=1 - 2**63)  # the smallest int64 stands for no score
 
@@ -90,6 +95,8 @@ def _on_cpu(table: ShardedTable, feature: str | None, name: str, value: object) 
     if value.layout != torch.strided or value.is_nested:
         problem = f"{name} must be a dense tensor; pass ragged input as de.Jagged(values, offsets)"
         raise input_error(table, feature, problem)
+    if isinstance(value, FakeTensor):
+        raise input_error(table, feature, f"{name} are fake tensors, which have no values")
     if not value.is_cpu:
         problem = f"{name} are on {value.device}, and this build has CPU kernels only"
         raise input_error(table, feature, problem)

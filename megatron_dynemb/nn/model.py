@@ -1,23 +1,32 @@
 """Operations on all the tables of a model."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
 from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.nn.table import Table, unify
-from megatron_dynemb.parallel import binding, fetch, gradients
+from megatron_dynemb.parallel import averaging, binding, fetch, gradients
+from megatron_dynemb.parallel.channel import Channel, in_words
+from megatron_dynemb.parallel.placement import Site
 from megatron_dynemb.parallel.sharded_table import ShardedTable, by_channel
 
 Model = nn.Module | Sequence[nn.Module]  # a module, or a rank's chunks of a pipeline
 
 
+def _chunks(model: Model) -> Sequence[Any]:
+    return model if isinstance(model, list | tuple) else [model]
+
+
 def tables_of(model: Model) -> list[Table]:
     """One table for each name in the model, sorted by name."""
-    chunks: Sequence[Any] = model if isinstance(model, list | tuple) else [model]
+    chunks = _chunks(model)
     for chunk in chunks:
         if not isinstance(chunk, nn.Module):
             raise TableError(
@@ -42,20 +51,53 @@ def shard(model: Model, group: dist.ProcessGroup | None = None) -> None:
     tables: list[ShardedTable] = []
     world = dist.group.WORLD
     assert world is not None
-    ranks, problem = None, None
+    ranks: Any = None
+    problem = None
     try:
         if group is not None and not isinstance(group, dist.ProcessGroup):
             raise TableError(f"de.shard takes a process group that this rank is in, not {group!r}")
         ranks = tuple(sorted(dist.get_process_group_ranks(group or world)))
         tables = states_of(model)
+        if group is None and tables and all(table.bound for table in tables):
+            ranks = tables[0].placement.site.stage
+        if isinstance(model, nn.parallel.DistributedDataParallel) and tables:
+            _check_within(tables[0], model.process_group, ranks)
         for table in tables:
-            if group is not None and table.bound and table.bound.channel.ranks != ranks:
-                raise table_error(table.name, f"it is sharded over {table.bound.channel.ranks}")
+            if group is not None and table.bound and table.bound.site.stage != ranks:
+                raise table_error(table.name, "it is already sharded over other ranks")
     except TableError as error:
         problem = str(error)
     timeout = binding.timeout_of(world if problem else group or world)
-    site = binding.Site(stage=ranks, timeout=timeout, mean_scale=1 / len(ranks or (0,)))
-    binding.bind(tables, site, problem)
+    site = Site(stage=ranks, mean_scale=1 / len(ranks) if isinstance(ranks, tuple) else 1.0)
+    binding.bind(tables, site, timeout, problem)
+    wait_after_forward(model)
+
+
+def _check_within(table: ShardedTable, ddp_group: dist.ProcessGroup, ranks: object) -> None:
+    if isinstance(ranks, tuple) and ddp_group.size() > len(ranks):
+        raise table_error(
+            table.name,
+            "each group of de.shard would train a table of its own, while DDP keeps one dense "
+            "model. For replicas of one table, use sharding=de.RowWise(group_size=...)",
+        )
+
+
+def wait_after_forward(model: Model) -> None:
+    """Has each chunk wait for an asynchronous average right after its forward. Idempotent."""
+    syncs = {table: table.spec.sharding.sync for table in states_of(model)}
+    tables = [table for table, sync in syncs.items() if sync and sync.asynchronous]
+    for chunk in _chunks(model) if tables else ():
+        if not any(isinstance(hook, _WaitForAverages) for hook in chunk._forward_hooks.values()):
+            chunk.register_forward_hook(_WaitForAverages(tables_of(model)))
+
+
+class _WaitForAverages:
+    def __init__(self, tables: list[Table]) -> None:
+        self._tables = tables
+
+    @torch.compiler.disable
+    def __call__(self, *_: object) -> None:
+        averaging.wait([table._sharded for table in self._tables])
 
 
 def finalize_embedding_grads(model: Model) -> None:
@@ -73,8 +115,28 @@ def join(model: Model) -> Iterator[None]:
     A rank that leaves the block serves the others' lookups and reads until all have left.
     """
     channels = [channel for channel, _ in by_channel(states_of(model)) if channel.size > 1]
-    if len(channels) > 1:
-        raise TableError("de.join needs all the model's tables to be sharded over the same ranks")
-    yield
+    try:
+        yield
+    except TableError:
+        raise  # the other ranks have it too
+    except Exception as error:
+        for channel in channels:
+            with suppress(TableError):
+                channel.agree("de.join", error=in_words("in de.join", error))
+        raise
+    # A lookup may come in any shard group, so each is served by a thread. Serving only reads.
+    outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
+
+    def serve(channel: Channel) -> None:
+        try:
+            fetch.serve_until_all_join(channel)
+        except BaseException as error:
+            outcomes.put(error)
+        else:
+            outcomes.put(None)
+
     for channel in channels:
-        fetch.serve_until_all_join(channel)
+        Thread(target=serve, args=(channel,), daemon=True).start()
+    for _ in channels:
+        if (failure := outcomes.get()) is not None:
+            raise failure

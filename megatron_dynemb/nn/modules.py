@@ -135,14 +135,12 @@ class Embedding(TableModule):
             scores: An integer for each id, such as a timestamp, for the table's eviction.
         """
         use = calls.Use(count, scores)
-        (rows,) = calls.look_up(self.table._sharded, lambda: [self._check(None, use, input)])
+        (rows,) = calls.look_up([self.table], lambda: [self._check(None, use, input)])
         return self._result(input, rows)
 
     def prefetch(self, input: Tensor | Jagged, *, next_step: bool = False) -> None:
         """Starts fetching the rows of a later call in this step, or in the next. Collective."""
-        calls.prefetch(
-            self.table._sharded, lambda: [self._check(None, calls.AHEAD, input)], next_step
-        )
+        calls.prefetch([self.table], lambda: [self._check(None, calls.AHEAD, input)], next_step)
 
     def _check(self, feature: str | None, use: calls.Use, input: Tensor | Jagged) -> calls.Call:
         table = self.table
@@ -207,7 +205,7 @@ class EmbeddingBag(TableModule):
         `count` and `scores` are as in `Embedding`.
         """
         arguments = None, calls.Use(count, scores), input, offsets, per_sample_weights
-        return calls.look_up(self.table._sharded, lambda: [self._check(*arguments)])[0]
+        return calls.look_up([self.table], lambda: [self._check(*arguments)])[0]
 
     def prefetch(
         self,
@@ -219,7 +217,7 @@ class EmbeddingBag(TableModule):
     ) -> None:
         """Starts fetching the rows of a later call in this step, or in the next. Collective."""
         arguments = None, calls.AHEAD, input, offsets, per_sample_weights
-        calls.prefetch(self.table._sharded, lambda: [self._check(*arguments)], next_step)
+        calls.prefetch([self.table], lambda: [self._check(*arguments)], next_step)
 
     def _check(
         self,

@@ -15,7 +15,7 @@ from megatron_dynemb.nn import state_dicts, unstepped
 from megatron_dynemb.nn.model import Model, shard, states_of
 from megatron_dynemb.parallel import bounds, gradients, restoring, step
 from megatron_dynemb.parallel.saved_table import Records
-from megatron_dynemb.parallel.sharded_table import ShardedTable, by_channel, describe, on_all_ranks
+from megatron_dynemb.parallel.sharded_table import ShardedTable, describe, on_all_ranks
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -31,7 +31,7 @@ class TableOptimizer(torch.optim.Optimizer):
             defaults["betas"] = Adam().betas  # schedulers that cycle the momentum look for this
         super().__init__(groups or [{"params": []}], defaults)
         for table, rule in rules.items():
-            table.shard.reset_state(*rule._state(table.dim))
+            table.shard.reset_state(*rule._state(table.shard.weights.width))
             table.optimizer, table.rule, table.steps = weakref.ref(self), rule, 0
         reserved = [table for table in rules if table.spec.storage.reserve]
         for table in reserved:
@@ -58,9 +58,7 @@ class TableOptimizer(torch.optim.Optimizer):
         updates = [self._update(*pair) for pair in zip(self._tables, groups, strict=True)]
         step.take(self._tables, updates)
         self._early_states.clear()
-        for table in self._tables:
-            if table.steps == 1:
-                unstepped.note_used(table)
+        unstepped.note_used(self._tables)
         return loss
 
     def _update(self, table: ShardedTable, group: dict[str, Any]) -> kernels.step.Update:
@@ -109,6 +107,9 @@ class TableOptimizer(torch.optim.Optimizer):
                 raise table_error(table.name, "a newer optimizer has taken it over; use that one")
         return dict(zip(self._tables, self.param_groups, strict=False))
 
+    def __getstate__(self) -> dict[str, Any]:
+        raise TableError("the optimizer of tables cannot be copied or pickled; use state_dict()")
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if len(self.param_groups) >= max(len(self._tables), 1):
             raise TableError("this optimizer steps tables only; give dense parameters their own")
@@ -148,10 +149,7 @@ class EmbeddingOptimizer(TableOptimizer):
         dense = [dense_parameters] if isinstance(dense_parameters, Tensor) else [*dense_parameters]
         grads = [parameter.grad for parameter in dense if parameter.grad is not None]
         squares = float(torch.nn.utils.get_total_norm(grads)) ** 2
-        for channel, tables in by_channel(self._clipped):
-            # Stages that share a table each hold all of it, so one shard group has the whole norm.
-            local = sum(step.squared_norms(tables))
-            squares += channel.sum(describe("clip", tables), [local], torch.float64)[0]
+        squares += sum(step.whole_squared_norms(self._clipped))
         norm = torch.tensor(squares**0.5, dtype=torch.float32, device="cpu")
         torch.nn.utils.clip_grads_with_norm_(dense, max_norm, norm)
         factor = float((max_norm / (norm + 1e-6)).clamp(max=1.0))

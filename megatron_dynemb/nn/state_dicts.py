@@ -8,16 +8,16 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_dynemb import kernels
 from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.parallel import contents, restoring
 from megatron_dynemb.parallel.access import on_all_ranks
+from megatron_dynemb.parallel.placement import Placement
 from megatron_dynemb.parallel.saved_table import Records, SavedOptimizer, SavedTable, check_records
 from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
 
@@ -60,6 +60,7 @@ def is_left_out(name: str) -> bool:
 
 def save_table(table: ShardedTable, destination: dict[str, Any], prefix: str) -> None:
     """Every entry is a tensor, so that whatever stores state dicts can store this one."""
+    _check_synced(table)
     sources = contents.sources(table, with_state=False)
     layout = {section: list(source.take(range(0))) for section, source in sources.items()}
     saved = asdict(contents.describe_table(table))
@@ -91,8 +92,8 @@ def load_table(table: ShardedTable, state: Mapping[str, Any], prefix: str) -> li
             for section, planes in info["sections"].items():
                 entries = {plane: prefix + _entry(section, plane) for plane in planes}
                 records = {plane: _on_host(state[entry]) for plane, entry in entries.items()}
-                check_records(saved, section, records)
-                owned[section] = [_own(table, records)]
+                check_records(replace(saved, dim=_width(table, info)), section, records)
+                owned[section] = [_own(table, info, section, records)]
                 used.extend(entries.values())
             parsed.extend([saved, info["ranks"] > 1 or table.placement.channel.rank == 0])
 
@@ -103,6 +104,7 @@ def load_table(table: ShardedTable, state: Mapping[str, Any], prefix: str) -> li
 
 def save_state(table: ShardedTable) -> dict[str, Any]:
     """The table's entry in its optimizer's state dict."""
+    _check_synced(table)
     entry = {**_header(table), "optimizer": asdict(contents.describe_optimizer(table, {}))}
     if "state" in table.shard.planes:
         entry |= contents.source_of(table.shard, ["keys", "state"]).take_all()
@@ -121,16 +123,17 @@ def check_state(table: ShardedTable, entry: Any) -> tuple[int, list[Records]]:
             _check_header(table, entry)
             if "state" in table.shard.planes:
                 records = {name: _on_host(entry[name]) for name in ("keys", "state")}
-                check_state_records(table, records)
-                owned.append(_own(table, records))
+                check_state_records(table, records, _width(table, entry))
+                owned.append(_own(table, entry, "state", records))
 
     on_all_ranks(table, describe("load_state_dict of the optimizer", [table]), check)
     return entry["optimizer"]["steps"], owned
 
 
-def check_state_records(table: ShardedTable, records: Records) -> None:
+def check_state_records(table: ShardedTable, records: Records, dim: int) -> None:
+    assert table.rule is not None
     keys, state = records["keys"], records["state"]
-    shape = len(keys), table.shard.planes["state"].width
+    shape = len(keys), table.rule._state(dim)[0]
     if (keys.dtype, keys.ndim, state.dtype, state.shape) != (torch.int64, 1, torch.float32, shape):
         found = f"{state.dtype} of shape {[*state.shape]}, for keys of {keys.dtype}"
         raise table_error(table.name, f"its optimizer state is {found}, not float32 of {[*shape]}")
@@ -146,34 +149,55 @@ def _entry(section: str, plane: str) -> str:
     return plane if section == "rows" else f"{section}_{plane}"
 
 
-def _header(table: ShardedTable) -> dict[str, int]:
-    channel = table.bound and table.bound.channel
-    rank, ranks = (channel.rank, channel.size) if channel else (0, 1)
-    return {"version": VERSION, "rank": rank, "ranks": ranks}
+def _check_synced(table: ShardedTable) -> None:
+    if table.drift or table.sync is not None:
+        advice = "call table.sync() on all ranks first, or use de.save, which does"
+        raise table_error(table.name, f"its replicas differ until they are averaged; {advice}")
+
+
+def _header(table: ShardedTable) -> dict[str, Any]:
+    placement = table.bound or Placement()
+    channel = placement.channel
+    return {
+        "version": VERSION,
+        "rank": channel.rank,
+        "ranks": channel.size,
+        "spread": [*placement.spread],
+    }
 
 
 def _check_header(table: ShardedTable, header: Mapping[str, Any]) -> None:
     check_version(table, header["version"])
     channel, share = table.placement.channel, (header["rank"], header["ranks"])
+    advice = "de.save and de.load, which keep the whole table for any ranks and sharding"
     if share[1] > 1 and share != (channel.rank, channel.size):
         raise table_error(
             table.name,
             f"the state dict holds only the share of rank {share[0]} of {share[1]}, and this is "
             f"rank {channel.rank} of {channel.size}. Give each rank its own state dict, or use "
-            "de.save and de.load, which keep the whole table for any number of ranks",
+            f"{advice}",
         )
+    if share[1] > 1 and tuple(header["spread"]) != table.placement.spread:
+        raise table_error(
+            table.name, f"the state dict holds a share of another sharding; use {advice}"
+        )
+
+
+def _width(table: ShardedTable, header: Mapping[str, Any]) -> int:
+    """A share has this rank's columns, and a whole table has all."""
+    return table.shard.weights.width if header["ranks"] > 1 else table.dim
 
 
 def _on_host(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().contiguous()
 
 
-def _own(table: ShardedTable, records: Records) -> Records:
-    """A whole table loads on any number of ranks, each of which keeps its keys."""
-    keys, channel = records["keys"], table.placement.channel
-    if len(keys.unique()) < len(keys):
+def _own(table: ShardedTable, header: Mapping[str, Any], section: str, records: Records) -> Records:
+    """A whole table loads on any number of ranks, each of which keeps its part."""
+    if len(records["keys"].unique()) < len(records["keys"]):
         raise table_error(table.name, "a key is in the state dict more than once")
-    return contents.select(records, kernels.shard.owners(keys, channel.size) == channel.rank)
+    is_cut = header["ranks"] > 1 and table.placement.spread.by_columns
+    return records if is_cut else contents.own(table, section, records)
 
 
 @contextmanager

@@ -2,25 +2,28 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
 from megatron_dynemb.config import (
+    AllReduceHook,
     Eviction,
     Exchange,
     Initializer,
     MinFrequency,
     Normal,
     OptimizerRule,
+    RowWise,
+    Sharding,
     Storage,
     TableSpec,
 )
 from megatron_dynemb.errors import table_error
-from megatron_dynemb.nn import freezing, inputs, state_dicts, unstepped
-from megatron_dynemb.parallel import access, restoring
+from megatron_dynemb.nn import ancestors, inputs, state_dicts, unstepped
+from megatron_dynemb.parallel import access, averaging, restoring
 from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
 
 _BATCH_BYTES = 32 << 20
@@ -34,7 +37,7 @@ class TableStats:
     bytes: int
     """Allocated for the index, keys, rows and optimizer state."""
     hits: int
-    """Keys that a step trained and had stored already. Like the next three, once for each step."""
+    """Keys that a step counted and had stored already. Like the next three, once for each step."""
     inserts: int
     evictions: int
     refusals: int
@@ -52,7 +55,7 @@ class TableStats:
 
 
 class Table(nn.Module):
-    """Rows of `dim` floats, keyed by any int64 and spread over the ranks by the key's hash.
+    """Rows of `dim` floats, keyed by any int64 and spread over ranks.
 
     A key that is not stored reads as its first row, a pure function of `seed`, `name` and the key.
     It is stored by the first optimizer step that has a gradient for it.
@@ -66,6 +69,7 @@ class Table(nn.Module):
         capacity: The most rows that the whole table keeps. Unset, it grows without bound.
         eviction: Which rows go first. With a capacity, the default is `LRU()`.
         admission: Which keys get a row. Unset, all that are trained.
+        sharding: Which ranks hold it, and whether it has replicas.
         storage: The rows' type, and whether to allocate the capacity at set-up.
         missing: What a key that is not stored reads as after `model.eval()`.
         exchange: How gradients travel.
@@ -82,6 +86,7 @@ class Table(nn.Module):
         capacity: int | None = None,
         eviction: Eviction | None = None,
         admission: MinFrequency | None = None,
+        sharding: Sharding = RowWise(),  # noqa: B008 - frozen
         storage: Storage = Storage(),  # noqa: B008 - frozen
         missing: Literal["initial", "zeros"] = "initial",
         exchange: Exchange = Exchange(),  # noqa: B008 - frozen
@@ -96,14 +101,18 @@ class Table(nn.Module):
             capacity=capacity,
             eviction=eviction,
             admission=admission,
+            sharding=sharding,
             storage=storage,
             missing=missing,
             exchange=exchange,
         )
+        hook = None if sharding.sync is None else sharding.sync.hook
+        if sharding.sync is not None:  # a function can be neither compared between ranks nor saved
+            spec = replace(spec, sharding=replace(sharding, sync=replace(sharding.sync, hook=None)))
         self._sharded = ShardedTable(spec)
+        self._sharded.all_reduce_hook = hook
         self._output_dtype = torch.get_default_dtype()
-        self.requires_grad = True
-        freezing.let_ancestors_freeze(Table)
+        ancestors.let_ancestors_reach(Table)
 
     @property
     def name(self) -> str:
@@ -112,6 +121,25 @@ class Table(nn.Module):
     @property
     def dim(self) -> int:
         return self._sharded.dim
+
+    @property
+    def requires_grad(self) -> bool:
+        return not self._sharded.frozen
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self._sharded.frozen = not value
+
+    @property
+    def local_columns(self) -> range:
+        """The columns in `local_rows` and `grad`: all of them, unless the table is column-wise."""
+        placement = self._sharded.placement
+        spread = placement.spread
+        return (
+            spread.columns(placement.channel.rank, self.dim)
+            if spread.by_columns
+            else range(self.dim)
+        )
 
     def read(self, keys: Tensor) -> Tensor:
         """The rows of `keys`, stored or not, outside autograd. Collective."""
@@ -126,41 +154,48 @@ class Table(nn.Module):
 
     def scores(self, keys: Tensor) -> Tensor:
         """Each key's eviction score, or the smallest int64 if it is not stored. Collective."""
-        if self._sharded.spec.eviction is None:
-            raise table_error(self.name, "it keeps no scores, since it has no eviction")
+        self._require_scores()
         flat = self._shared_keys("scores", keys)
         return access.scores(self._sharded, flat).view(keys.shape)
 
-    def write(self, keys: Tensor, rows: Tensor) -> None:
+    def write(self, keys: Tensor, rows: Tensor, *, scores: Tensor | None = None) -> None:
         """Stores rows; a stored key keeps its optimizer state. Collective.
 
         Of several rows for one key, the first one of the lowest rank wins. Admission does not
-        apply, but the capacity does.
+        apply, but the capacity does. `scores` sets the keys' eviction scores.
         """
 
-        def check() -> list[Tensor]:
+        def check() -> dict[str, Tensor]:
             flat = self._keys(keys)
             checked = inputs.floats(self._sharded, None, "rows", rows, (*keys.shape, self.dim))
-            return [flat, checked.detach().view(-1, self.dim)]
+            weights = checked.detach().view(-1, self.dim)
+            stored = weights.to(self._sharded.spec.storage.dtype)
+            if stored.dtype != weights.dtype and (stored.isinf() & weights.isfinite()).any():
+                raise table_error(self.name, f"some of the rows are too large for {stored.dtype}")
+            records = {"keys": flat, "weights": stored}
+            if scores is not None:
+                self._require_scores()
+                records["scores"] = inputs.scores_like(self._sharded, None, scores, keys).view(-1)
+            return records
 
         access.write(self._sharded, check)
 
     def erase(self, keys: Tensor) -> None:
         """Forgets the keys' rows and optimizer state; keys not stored are ignored. Collective."""
-        access.erase(self._sharded, lambda: [self._keys(keys)])
+        access.erase(self._sharded, lambda: {"keys": self._keys(keys)})
 
     def num_rows(self) -> int:
         """The number of stored keys on all ranks. Collective."""
         table = self._sharded
         what = describe("num_rows", [table])
-        return table.placement.channel.sum(what, [len(table.shard)], torch.int64)[0]
+        return table.placement.channel.sum(what, [table.counted_rows], torch.int64)[0]
 
     def stats(self, *, local: bool = False) -> TableStats:
         """Totals over the ranks, which is collective, or with `local` this rank's own."""
         table = self._sharded
         table.note_peak()
         size = table.shard.nbytes + (0 if table.candidates is None else table.candidates.nbytes)
-        totals = {"rows": len(table.shard), "bytes": size, **asdict(table.counters)}
+        totals = {"rows": table.counted_rows, "bytes": size, **asdict(table.counters)}
         if not local:
             channel = table.placement.channel
             peak = totals.pop("working_set_peak_bytes")
@@ -186,9 +221,34 @@ class Table(nn.Module):
         table = self._sharded
         if table.has_gradient and not table.finalized:
             raise table_error(self.name, "call de.finalize_embedding_grads(model) before grad()")
-        unstepped.note_used(table)
+        table.check_nothing_lost()
+        unstepped.note_used([table])
         keys, sums = table.sums.gradient()
-        return keys, sums * table.total_scale
+        return keys, sums[:, : len(self.local_columns)] * table.total_scale
+
+    def sync(self) -> None:
+        """Averages the replicas now, between steps. Collective over all ranks that hold it."""
+        self._require_averaging("sync")
+        averaging.sync_now([self._sharded])
+
+    def set_all_reduce_hook(self, hook: AllReduceHook | None) -> None:
+        """Replaces the reduction of replicas that average, and any hook that `Average` was given.
+
+        `hook(tensors, group)` must average the tensors in place over the process group. It may
+        return a handle with `wait()`, or a list of them. None restores the built-in reduction.
+        """
+        self._require_averaging("set_all_reduce_hook")
+        if hook is not None and not callable(hook):
+            raise table_error(self.name, f"the hook must be a function, not {hook!r}")
+        self._sharded.all_reduce_hook = hook
+
+    def _require_scores(self) -> None:
+        if self._sharded.spec.eviction is None:
+            raise table_error(self.name, "it keeps no scores, since it has no eviction")
+
+    def _require_averaging(self, method: str) -> None:
+        if self._sharded.spec.sharding.sync is None:
+            raise table_error(self.name, f"{method} needs a sharding with sync=de.Average(...)")
 
     def _keys(self, keys: Tensor) -> Tensor:
         return inputs.integers(self._sharded, None, "keys", keys).view(-1)
@@ -219,6 +279,9 @@ class Table(nn.Module):
         others = {key: value for key, value in state_dict.items() if key not in ours}
         super()._load_from_state_dict(others, prefix, *args, **kw)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise table_error(self.name, "it cannot be pickled; use state_dict() or de.save")
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """As with a parameter, the copy has no optimizer. Collective if the table is sharded."""
         if id(self._sharded) not in memo:
@@ -230,8 +293,9 @@ class Table(nn.Module):
     def extra_repr(self) -> str:
         table = self._sharded
         parts: list[Any] = [repr(self.name), f"dim={self.dim}", f"local_rows={len(table.shard)}"]
-        if table.bound is not None and table.bound.channel.size > 1:
-            parts.append(f"row-wise over {table.bound.channel.size} ranks")
+        parts.append(type(table.spec.sharding).__name__)
+        if table.bound is not None:
+            parts[-1] += f"({table.bound.describe(self.dim)})"
         for option in ("optimizer", "capacity", "eviction", "admission"):
             if (value := getattr(table.spec, option)) is not None:
                 parts.append(f"{option}={value}")
@@ -250,10 +314,14 @@ def unify(tables: Iterable[Table]) -> list[Table]:
         for state in states[1:]:
             if differences := states[0].spec.differences(state.spec):
                 raise table_error(name, f"it is defined twice, with {differences}")
+        hook = next(filter(None, (state.all_reduce_hook for state in states)), None)
         used = [s for s in states if s.bound is not None or len(s.shard) or s.has_gradient]
         if len(used) > 1:
             advice = "two tables of this name are in use apart; share one object, or rename one"
             raise table_error(name, advice)
+        frozen = any(state.frozen for state in states)  # as a shared parameter would be
         for table in namesakes:
             table._sharded = (used or states)[0]
+            table._sharded.frozen = frozen
+            table._sharded.all_reduce_hook = table._sharded.all_reduce_hook or hook
     return [by_name[name][0] for name in sorted(by_name)]

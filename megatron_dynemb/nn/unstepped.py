@@ -55,9 +55,10 @@ def note_gradients(tables: Iterable[ShardedTable]) -> None:
                 raise _give_up(table)
 
 
-def note_used(table: ShardedTable) -> None:
-    """The table's gradient was applied, or the user has read it."""
-    _waiting.pop(table, None)
+def note_used(tables: Iterable[ShardedTable]) -> None:
+    """The tables' gradients were applied, or the user has read them."""
+    for table in tables if _waiting else ():
+        _waiting.pop(table, None)
 
 
 @functools.cache

@@ -9,11 +9,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from megatron_dynemb import kernels
 from megatron_dynemb.config import LFU
 from megatron_dynemb.errors import table_error
-from megatron_dynemb.parallel import bounds, sharded_table
+from megatron_dynemb.parallel import averaging, bounds, columns, sharded_table
 from megatron_dynemb.parallel.lookup import Lookup, Query
+from megatron_dynemb.parallel.saved_table import Records
 from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
 from megatron_dynemb.store import allocate
 
@@ -27,7 +27,7 @@ class Route:
         self._channel = channel = table.placement.channel
         if channel.size > 1:
             if owners_N is None:
-                owners_N = kernels.shard.owners(keys_N.contiguous(), channel.size)
+                owners_N = table.placement.spread.owners(keys_N)
             self._order = owners_N.argsort(stable=True)
             sent_W1 = owners_N.bincount(minlength=channel.size)[:, None]
             agreed = channel.agree(what, [table.placement.column], sent_W1)
@@ -44,6 +44,14 @@ class Route:
             return answers
         received = self._channel.all_to_all(answers, self._got, self._sent).received
         return torch.empty_like(received).index_copy_(0, self._order, received)
+
+
+def to_holders(table: ShardedTable, what: str, section: str, records: Records) -> Records:
+    """Carries whole records to the ranks that hold them, or their columns. Lowest rank first."""
+    if table.placement.spread.by_columns:
+        return columns.scatter(table, what, section, records)
+    route = Route(table, what, records["keys"])
+    return {name: route.to_owners(records[name]) for name in sorted(records)}
 
 
 def read(table: ShardedTable, keys_N: Tensor, *, evaluating: bool) -> Tensor:
@@ -68,38 +76,36 @@ def scores(table: ShardedTable, keys_N: Tensor) -> Tensor:
     return route.back(found)
 
 
-def write(table: ShardedTable, check: Callable[[], list[Tensor]]) -> None:
-    """`check` gives the keys and their rows, or raises."""
+def write(table: ShardedTable, check: Callable[[], Records]) -> None:
+    """`check` gives the keys, their weights and perhaps their scores, or raises."""
     what = describe("write", [table])
-    keys_N, rows_ND = _gather_change(table, what, check)
+    records = _gather_change(table, what, check)
     table.end_working_set()  # before reserving, which may move rows that slots point at
-    on_all_ranks(table, what, lambda: table.shard.reserve_for(keys_N))
+    on_all_ranks(table, what, lambda: table.shard.reserve_for(records["keys"]))
     before = len(table.shard)
-    score = 0 if isinstance(table.spec.eviction, LFU) else table.clock.now
-    table.shard.put({"keys": keys_N, "weights": rows_ND}, score)
-    table.counters.inserts += len(table.shard) - before
+    if len(records["keys"]):
+        table.shard.put(records, 0 if isinstance(table.spec.eviction, LFU) else table.clock.now)
+    table.key_counters.inserts += len(table.shard) - before
     if table.candidates is not None:
-        table.candidates.erase(keys_N)
+        table.candidates.erase(records["keys"])
     bounds.enforce([table])
 
 
-def erase(table: ShardedTable, check: Callable[[], list[Tensor]]) -> None:
+def erase(table: ShardedTable, check: Callable[[], Records]) -> None:
     """`check` gives the keys, or raises."""
-    (keys_N,) = _gather_change(table, describe("erase", [table]), check)
+    keys_N = _gather_change(table, describe("erase", [table]), check)["keys"]
     table.end_working_set()
     table.shard.erase(keys_N)
     if table.candidates is not None:
         table.candidates.erase(keys_N)
 
 
-def _gather_change(
-    table: ShardedTable, what: str, check: Callable[[], list[Tensor]]
-) -> list[Tensor]:
-    """What all ranks have passed for the keys that this one owns, lowest rank first."""
-    tensors: list[Tensor] = []
+def _gather_change(table: ShardedTable, what: str, check: Callable[[], Records]) -> Records:
+    """What all ranks have passed for the keys that this one holds, lowest rank first."""
+    records: Records = {}
 
     def prepare() -> None:
-        tensors.extend(check())
+        records.update(check())
         if table.has_gradient:
             raise table_error(
                 table.name,
@@ -108,10 +114,13 @@ def _gather_change(
             )
 
     on_all_ranks(table, what, prepare)
-    route = Route(table, what, tensors[0])
-    owned = [route.to_owners(tensor) for tensor in tensors]
-    replicas = table.placement.replicas
-    return owned if replicas.size == 1 else [torch.cat(replicas.gather(what, t)) for t in owned]
+    what += " with scores" * ("scores" in records)
+    averaging.sync_now([table])
+    held = to_holders(table, what, "rows", records)
+    for copies in (table.placement.peers, table.placement.replicas):
+        if copies.size > 1:
+            held = {name: torch.cat(copies.gather(what, held[name])) for name in sorted(held)}
+    return held
 
 
 def on_all_ranks(table: ShardedTable, what: str, action: Callable[[], None]) -> None:

@@ -3,7 +3,9 @@
 Groups of our own keep table traffic out of the order of the dense collectives.
 """
 
-from collections.abc import Sequence
+import os
+import socket
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -13,29 +15,19 @@ import torch.distributed as dist
 
 from megatron_dynemb.config import TableSpec
 from megatron_dynemb.errors import TableError, table_error
+from megatron_dynemb.parallel import planning
 from megatron_dynemb.parallel.channel import Channel
-from megatron_dynemb.parallel.sharded_table import Placement, ShardedTable
-
-Ranks = tuple[int, ...]
+from megatron_dynemb.parallel.placement import ALONE, Placement, Site
+from megatron_dynemb.parallel.planning import Ranks
+from megatron_dynemb.parallel.sharded_table import ShardedTable
 
 # For each default process group, the channels made so far; None where this rank is no member.
 _channels: WeakKeyDictionary[Any, dict[Ranks, Channel | None]] = WeakKeyDictionary()
 
 
-class Site(NamedTuple):
-    """Where a rank stands."""
-
-    stage: object
-    """Ranks with equal stages shard their tables together."""
-    timeout: timedelta
-    mean_scale: float
-    tp_rank: int = 0
-    tie_stages: bool = False
-    """Tables of one name on several stages are replicas of one table."""
-
-
 class _Report(NamedTuple):
     stage: object
+    host: object
     specs: dict[str, TableSpec]  # of all the rank's tables
     unbound: set[str]
     problem: str | None
@@ -47,18 +39,21 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
     return backend.options._timeout
 
 
-def bind(tables: Sequence[ShardedTable], site: Site, problem: str | None = None) -> list[str]:
+def bind(
+    tables: Sequence[ShardedTable], site: Site, timeout: timedelta, problem: str | None = None
+) -> list[str]:
     """Places the tables that have no place yet, and returns the names of all ranks' tables.
 
     Collective over all ranks of the job, also those without tables. If any passes a `problem`,
     or the ranks' definitions differ, all raise and nothing is placed.
     """
-    unbound = sorted((t for t in tables if t.bound is None), key=lambda table: table.name)
-    for table in unbound:
+    unbound = {table.name: table for table in tables if table.bound is None}
+    for name, table in unbound.items():
         if len(table.shard) and dist.get_world_size() > 1:
             advice = "it got rows before torch.distributed was set up; shard it first"
-            problem = problem or str(table_error(table.name, advice))
-    mine = _Report(site.stage, {t.name: t.spec for t in tables}, {t.name for t in unbound}, problem)
+            problem = problem or str(table_error(name, advice))
+    host = socket.gethostname(), os.environ.get("GROUP_RANK")  # torchrun's number of the node
+    mine = _Report(site.stage, host, {t.name: t.spec for t in tables}, set(unbound), problem)
     reports: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(reports, mine)
 
@@ -67,28 +62,56 @@ def bind(tables: Sequence[ShardedTable], site: Site, problem: str | None = None)
         stages.setdefault(report.stage, []).append(rank)
     _check_agreement(reports, stages, site.tie_stages)
 
-    # Every rank must take part in making every group, in one order.
-    groups: dict[str, tuple[Channel, Channel]] = {}
-    alone = Channel()
-    for name in sorted({name for report in reports for name in report.unbound}):
-        holders = [tuple(ranks) for ranks in stages.values() if name in reports[ranks[0]].unbound]
-        shards = [_channel(ranks, site.timeout) for ranks in holders]
-        copies = zip(*holders, strict=True) if site.tie_stages else ()
-        replicas = [_channel(ranks, site.timeout) for ranks in copies] or [alone]
-        if name in mine.unbound:
-            groups[name] = next(filter(None, shards)), next(filter(None, replicas))
-    for table in unbound:
-        channel, replica_channel = groups[table.name]
-        table.end_working_set()
-        table.bound = Placement(
-            channel=channel,
-            column=channel.add(table),
-            replicas=replica_channel,
-            replica_column=replica_channel.add(table),
-            mean_scale=site.mean_scale,
-            tp_rank=site.tp_rank,
-        )
+    # Stages that are not tied have tables of their own, whatever their names.
+    together = [list(stages.values())] if site.tie_stages else [[s] for s in stages.values()]
+    hosts = [report.host for report in reports]
+    plans = [planning.plan(_unplaced(reports, some), hosts, site.tp_size) for some in together]
+    for name, plan in (item for each in plans for item in sorted(each.items())):
+        averages = reports[plan.groups[0][0][0]].specs[name].sharding.sync is not None
+        channel, replicas, peers = _channels_of(plan.groups, averages, timeout)
+        if channel is not None:
+            table, copies = unbound[name], replicas or ALONE
+            placement = Placement(
+                site=site,
+                channel=channel,
+                column=channel.add(table),
+                spread=plan.spread,
+                replicas=copies,
+                replica_column=copies.add(table),
+                peers=peers or ALONE,
+            )
+            table.place(placement)
     return sorted({name for report in reports for name in report.specs})
+
+
+def _unplaced(
+    reports: list[_Report], stages: list[list[int]]
+) -> dict[str, tuple[TableSpec, list[Ranks]]]:
+    tables: dict[str, tuple[TableSpec, list[Ranks]]] = {}
+    for ranks in stages:
+        report = reports[ranks[0]]
+        for name in report.unbound:
+            tables.setdefault(name, (report.specs[name], []))[1].append(tuple(ranks))
+    return dict(sorted(tables.items()))
+
+
+def _channels_of(
+    groups: list[list[Ranks]], averages: bool, timeout: timedelta
+) -> tuple[Channel | None, Channel | None, Channel | None]:
+    """This rank's shard group, exact replicas and averaging peers, where it has any."""
+
+    def mine(all_ranks: Iterable[Ranks]) -> Channel | None:
+        # Every rank must take part in making every group, in one order.
+        return next(filter(None, [_channel(ranks, timeout) for ranks in all_ranks]), None)
+
+    def across(shard_groups: Iterable[Ranks]) -> list[Ranks]:
+        return [tuple(sorted(ranks)) for ranks in zip(*shard_groups, strict=True)]
+
+    everywhere = [group for stage in groups for group in stage]
+    if not averages:
+        return mine(everywhere), mine(across(everywhere)), None
+    tied = [ranks for same_place in zip(*groups, strict=True) for ranks in across(same_place)]
+    return mine(everywhere), mine(tied), mine(ranks for stage in groups for ranks in across(stage))
 
 
 def _check_agreement(reports: list[_Report], stages: dict[object, list[int]], tied: bool) -> None:

@@ -12,6 +12,7 @@ from megatron_dynemb import kernels
 from megatron_dynemb.config import LFU, TTL
 from megatron_dynemb.errors import table_error
 from megatron_dynemb.parallel.channel import Channel
+from megatron_dynemb.parallel.placement import ALONE
 from megatron_dynemb.parallel.sharded_table import ShardedTable, by_channel, describe
 from megatron_dynemb.store import Shard, memory
 
@@ -21,7 +22,10 @@ _HIGHEST = 2**63 - 1
 
 def reserve_capacity(table: ShardedTable) -> None:
     """Allocates and touches this rank's share of a full table. Sends nothing."""
-    spec, world = table.spec, table.placement.channel.size
+    spec, spread = table.spec, table.placement.spread
+    if table.placement.channel.rank not in spread.ranks:
+        return
+    world = 1 if spread.by_columns else spread.size
     limits = [(table.shard, spec.capacity)]
     if spec.admission is not None and table.candidates is not None:
         limits.append((table.candidates, spec.admission.counters))
@@ -52,7 +56,7 @@ def _check_room(table: ShardedTable, now: int, total: int) -> None:
 def advance_clocks(tables: Sequence[ShardedTable]) -> None:
     """Counts the step, and takes in the highest score supplied anywhere. Collective."""
     for table in tables:
-        table.clock.steps += 1
+        table.clock.steps += not table.frozen  # or its keys would expire while they are in use
     for channel, group in by_channel(table for table in tables if table.spec.takes_scores):
         supplied = [table.sums.array("scores")[table.sums.counted_slots()] for table in group]
         mine = torch.tensor(
@@ -65,6 +69,12 @@ def advance_clocks(tables: Sequence[ShardedTable]) -> None:
                 table.clock.latest_score = score if known is None else max(known, score)
 
 
+def counts_of(candidates: Shard, keys_N: Tensor) -> Tensor:
+    rows_N, counts_N = candidates.find(keys_N), torch.zeros_like(keys_N)
+    counts_N[rows_N >= 0] = candidates.weights.take(rows_N[rows_N >= 0])[:, 0].long()
+    return counts_N
+
+
 def admit(table: ShardedTable) -> None:
     """Counts the uses of keys that are not stored, and keeps those with too few from the update."""
     if table.spec.admission is None or table.candidates is None:
@@ -73,22 +83,20 @@ def admit(table: ShardedTable) -> None:
     slots = sums.counted_slots()
     slots = slots[sums.array("rows")[slots] < 0]
     keys, uses = sums.keys[slots], sums.array("uses")
-    rows = candidates.find(keys)
-    counts = uses[slots] - 1
-    counts[rows >= 0] += candidates.weights.take(rows[rows >= 0])[:, 0].long()
+    counts = uses[slots] - 1 + counts_of(candidates, keys)
     admitted = counts >= table.spec.admission.count
     uses[slots] = 1 + counts * admitted  # earlier uses count towards an LFU score too
     candidates.erase(keys[admitted])
     refused = keys[~admitted]
     times = torch.full_like(refused, table.clock.steps)
     candidates.put({"keys": refused, "weights": counts[~admitted], "scores": times})
-    table.counters.refusals += len(refused)
+    table.key_counters.refusals += len(refused)
 
 
 def rescore(table: ShardedTable, first_new_row: int) -> None:
     """Scores the rows that the update has just reached through a counted use."""
-    if table.spec.eviction is None:
-        return
+    if table.spec.eviction is None or (table.drift and isinstance(table.spec.eviction, LFU)):
+        return  # replicas that average add up their uses when they sync
     sums, shard = table.sums, table.shard
     slots = sums.counted_slots()
     rows = sums.array("rows")[slots]
@@ -108,14 +116,16 @@ def enforce(tables: Sequence[ShardedTable]) -> None:
     It moves rows, so the working sets must have ended.
     """
     bounded = [t for t in tables if t.spec.eviction is not None or t.spec.admission is not None]
-    for channel, group in by_channel(bounded):
+    # Each part of a column-wise table has all its keys, and decides alone.
+    alone = [table for table in bounded if table.placement.spread.by_columns]
+    for channel, group in [*by_channel(set(bounded) - set(alone)), (ALONE, alone)]:
         what = describe("eviction", group)
         limits: list[tuple[ShardedTable, Shard, int]] = []
         for table in group:
             spec = table.spec
             if isinstance(spec.eviction, TTL):
-                table.counters.evictions += _expire(
-                    table.shard, table.clock.now - spec.eviction.age
+                table.key_counters.evictions += _expire(
+                    table.shard, table.clock.now - int(spec.eviction.age)
                 )
             if spec.capacity is not None:
                 limits.append((table, table.shard, spec.capacity))
@@ -125,11 +135,14 @@ def enforce(tables: Sequence[ShardedTable]) -> None:
             continue
         sizes = channel.sum(what, [len(shard) for _, shard, _ in limits], torch.int64)
         for (table, shard, limit), size in zip(limits, sizes, strict=True):
-            evicted = _evict_lowest(channel, what, shard, size - limit) if size > limit else 0
+            evicted = 0
+            if size > limit:
+                owners = min(table.placement.spread.size, channel.size)
+                evicted = _evict_lowest(channel, what, shard, size - limit, owners)
             if shard is table.shard:
-                table.counters.evictions += evicted
+                table.key_counters.evictions += evicted
             else:
-                table.counters.forgotten_counts += evicted
+                table.key_counters.forgotten_counts += evicted
 
 
 def _expire(shard: Shard, highest_score: int) -> int:
@@ -142,10 +155,10 @@ def _expire(shard: Shard, highest_score: int) -> int:
     return before - len(shard)
 
 
-def _evict_lowest(channel: Channel, what: str, shard: Shard, excess: int) -> int:
+def _evict_lowest(channel: Channel, what: str, shard: Shard, excess: int, owners: int) -> int:
     """Erases this rank's part of the table's `excess` lowest rows, and returns its size."""
     # The hash spreads the lowest rows evenly, so a little over a share is nearly always enough.
-    offer = min(excess, excess * 5 // (4 * channel.size) + 32)
+    offer = min(excess, excess * 5 // (4 * owners) + 32)
     mine = kernels.shard.pop_lowest(shard.view, offer, _HIGHEST)
     count = len(mine)
     while channel.size > 1:

@@ -7,7 +7,7 @@ raise, where they would otherwise hang or read each other's messages as their ow
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -33,6 +33,7 @@ class Header(NamedTuple):
     joinable: int = 0  # a rank in `de.join` can take part in this operation
     full: int = 0  # a working set is past its bound
     evaluating: int = 0  # missing keys may read as zeros
+    pooling: int = 0  # this rank would pool bags on their owners
     volume: int = 0  # how much this rank is about to send
 
 
@@ -43,6 +44,7 @@ class Agreement(NamedTuple):
     volume: int  # the largest of any rank
     full: bool  # on any rank
     evaluating: bool
+    pooling: bool
     joined: int  # ranks in `de.join`
 
 
@@ -53,11 +55,14 @@ class Transfer(NamedTuple):
     work: Any = None
     sent: Tensor | None = None  # kept alive until the work ends
     what: str = ""
+    then: list[Callable[[], None]] | None = None  # to run once, on arrival
 
     def wait(self) -> Tensor:
         if self.work is not None:
             with _reporting_lost_ranks(self.what):
                 self.work.wait()
+        while self.then:
+            self.then.pop()()
         return self.received
 
 
@@ -69,6 +74,16 @@ def _reporting_lost_ranks(what: str) -> Iterator[None]:
         raise TableError(f"{what}: another rank has died or never arrived ({error})") from error
 
 
+def _summarise(counts_WT: Tensor, headers: list[Header], joined: int) -> Agreement:
+    most = Header(*map(max, Header(), *headers)) if headers else Header()
+    flags = bool(most.full), bool(most.evaluating), bool(most.pooling)
+    return Agreement(counts_WT, most.volume, *flags, joined)
+
+
+def in_words(what: str, error: Exception) -> str:
+    return str(error) if isinstance(error, TableError) else f"{what}: {error!r}"
+
+
 def _tag(what: str) -> int:
     return zlib.crc32(what.encode())
 
@@ -77,14 +92,20 @@ class Channel:
     """Collectives over `ranks`. With one rank nothing is sent, and no process group is needed."""
 
     def __init__(
-        self, ranks: Sequence[int] = (0,), rank: int = 0, group: Any = None, bulk_group: Any = None
+        self,
+        ranks: Sequence[int] = (0,),
+        rank: int = 0,
+        group: Any = None,
+        bulk_group: Any = None,
+        what: str = "",
     ) -> None:
         self.ranks, self.rank, self.size = tuple(ranks), rank, len(ranks)
         # Long asynchronous messages have a group of their own, so handshakes need not queue.
-        self._group, self._bulk_group = group, bulk_group
-        self._what = ""
+        self._group, self.bulk_group = group, bulk_group
+        self._what = what
+        self._shared_error = ""  # the last that all ranks raised, which needs no second telling
         self.tables: WeakValueDictionary[int, ShardedTable] = WeakValueDictionary()
-        self.num_columns = 0
+        self.num_columns = 1  # the first is for sizes that belong to no table
 
     def add(self, table: "ShardedTable") -> int:
         """Gives the table its column in handshakes. All ranks add tables in the same order."""
@@ -99,21 +120,22 @@ class Channel:
         counts_WT: Tensor | None = None,
         header: Header = Header(),  # noqa: B008 - immutable
         error: str | None = None,
+        all_columns: bool = False,
     ) -> Agreement:
         """The handshake. Collective; raises on all ranks if any has failed or does another thing.
 
         `counts_WT` says how many items this rank will send for the tables in `columns`. Without
-        `columns`, the answer has every table's.
+        `columns`, or with `all_columns`, the answer has every table's.
         """
-        self._what = what
+        self._what, self._shared_error = what, ""
         if self.size == 1:
             if error is not None:
                 raise TableError(error)
             counts_WT = allocate((1, 0), torch.int64) if counts_WT is None else counts_WT
-            return Agreement(
-                counts_WT, header.volume, bool(header.full), bool(header.evaluating), what == JOINED
-            )
-        header = header._replace(tag=_tag(what), failed=error is not None)
+            return _summarise(counts_WT, [header], 0)
+        # Two models may have tables of one name, and only the columns tell them apart.
+        tag = _tag(what if columns is None or all_columns else f"{what}{columns}")
+        header = header._replace(tag=tag, failed=error is not None)
         fields = len(header)
         mine = allocate((self.size, fields + self.num_columns), torch.int64).zero_()
         mine[:, :fields] = mine.new_tensor(header)
@@ -127,13 +149,14 @@ class Channel:
         active = [Header(*row) for row in theirs[:, :fields].tolist() if row[0] != joined_tag]
         joined = self.size - len(active)
         if any(h.failed or h.tag != active[0].tag or (joined and not h.joinable) for h in active):
-            raise self._explain(what, error)
-        counts_WT = theirs[:, fields:] if columns is None else theirs[:, fields:][:, columns]
-        volume = max((h.volume for h in active), default=0)
-        full, evaluating = any(h.full for h in active), any(h.evaluating for h in active)
-        return Agreement(counts_WT.contiguous(), volume, full, evaluating, joined)
+            self._shared_error = self._explain(what, error)
+            raise TableError(self._shared_error)
+        counts_WT = (
+            theirs[:, fields:] if columns is None or all_columns else theirs[:, fields:][:, columns]
+        )
+        return _summarise(counts_WT.contiguous(), active, joined)
 
-    def _explain(self, what: str, error: str | None) -> TableError:
+    def _explain(self, what: str, error: str | None) -> str:
         reports: list[Any] = [None] * self.size
         dist.all_gather_object(reports, (what, error), group=self._group)
         failed = any(error is not None for _, error in reports)
@@ -142,8 +165,10 @@ class Channel:
             if not failed or problem is not None:
                 ranks_by_text[problem or doing].append(rank)
         if failed:
-            return TableError("; ".join(f"{t} (on {_name(r)})" for t, r in ranks_by_text.items()))
-        return TableError(
+            return "; ".join(f"{t} (on {_name(r)})" for t, r in ranks_by_text.items())
+        if len(ranks_by_text) == 1:
+            return f"ranks disagree: all reached {what}, but in different models or copies"
+        return (
             "ranks disagree: "
             + "; ".join(f"{_name(ranks)} reached {text}" for text, ranks in ranks_by_text.items())
             + ". Table operations are collective: every rank makes the same calls in the same "
@@ -158,10 +183,10 @@ class Channel:
             yield
         except Exception as error:
             expected = isinstance(error, TableError)
-            if expected and self.size == 1:
+            if expected and (self.size == 1 or str(error) == self._shared_error):
                 raise
             try:
-                self.agree(what, error=str(error) if expected else f"{what}: {error!r}")
+                self.agree(what, error=in_words(what, error))
             except TableError as shared:
                 raise shared from (None if expected else error)
 
@@ -171,8 +196,9 @@ class Channel:
         """Sends `sent[r]` items to rank r and gets `expected[r]` from it. Follows a handshake."""
         if self.size == 1:
             return Transfer(message)
-        received = allocate((sum(expected), *message.shape[1:]), message.dtype)
-        group = self._bulk_group if asynchronous else self._group
+        shape = sum(expected), *message.shape[1:]
+        received = allocate(shape, message.dtype) if message.is_cpu else message.new_empty(shape)
+        group = self.bulk_group if asynchronous else self._group
         with _reporting_lost_ranks(self._what):
             work = dist.all_to_all_single(received, message, expected, sent, group, asynchronous)
         return Transfer(received, work, message, self._what)

@@ -1,10 +1,11 @@
 """Takes out of a table, and puts back, all that must survive a restart.
 
-Files, state dicts and copies all go through here. Only `send` communicates.
+Files, state dicts and copies all go through here.
 """
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ from torch import Tensor
 
 from megatron_dynemb.config import LFU
 from megatron_dynemb.errors import table_error
-from megatron_dynemb.parallel.access import Route
+from megatron_dynemb.parallel import averaging, columns
+from megatron_dynemb.parallel.placement import ALONE
 from megatron_dynemb.parallel.saved_table import (
     Records,
     SavedOptimizer,
@@ -21,7 +23,7 @@ from megatron_dynemb.parallel.saved_table import (
     from_json,
     to_json,
 )
-from megatron_dynemb.parallel.sharded_table import ShardedTable
+from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
 from megatron_dynemb.store import Shard
 
 
@@ -45,13 +47,16 @@ def sources(table: ShardedTable, *, with_state: bool) -> dict[str, Source]:
         found[section] = source_of(shard, names)
     if table.shard.changes is not None:
         keys, stamps = table.shard.changes.deleted()
-
-        def take(rows: range | Tensor) -> Records:
-            at = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
-            return {"keys": keys[at].clone(), "stamps": stamps[at].clone()}
-
-        found["deleted"] = Source(len(keys), take, lambda: keys)
+        found["deleted"] = _source_in_memory({"keys": keys, "stamps": stamps})
     return found
+
+
+def _source_in_memory(records: Records) -> Source:
+    def take(rows: range | Tensor) -> Records:
+        at = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
+        return {name: plane[at].clone() for name, plane in records.items()}
+
+    return Source(len(records["keys"]), take, lambda: records["keys"])
 
 
 def source_of(shard: Shard, names: list[str]) -> Source:
@@ -114,6 +119,8 @@ def reserve(table: ShardedTable, rows: Mapping[str, int]) -> None:
 def start_over(table: ShardedTable, saved: SavedTable, *, totals: bool) -> None:
     """Empties the table and restores all but its records. `totals`: the counters go here."""
     table.end_working_set()
+    averaging.wait([table])
+    table.sync, table.drift = None, []
     for shard in _shards(table).values():
         shard.clear()
     if saved.generation is not None:
@@ -130,14 +137,95 @@ def restore_optimizer(table: ShardedTable, saved: SavedOptimizer, group: dict[st
     group.update(from_json(saved.group))
 
 
-def send(table: ShardedTable, what: str, records: Records, ranks: Tensor | None = None) -> Records:
-    """Carries records to their keys' owners, or to `ranks`. Collective over the shard group."""
-    route = Route(table, what, records["keys"], ranks)
-    return {name: route.to_owners(records[name]) for name in sorted(records)}
+def own(table: ShardedTable, section: str, records: Records) -> Records:
+    """This rank's part of whole records that every rank has."""
+    spread, rank = table.placement.spread, table.placement.channel.rank
+    if not spread.by_columns:
+        return select(records, spread.owners(records["keys"]) == rank)
+    if rank not in spread.ranks:
+        return {name: plane[:0] for name, plane in records.items()}
+    return columns.cut(table, section, records, rank)
+
+
+def count_by_holder(table: ShardedTable, keys: Tensor) -> Tensor:
+    """How many of the keys each rank of the shard group would hold."""
+    spread = table.placement.spread
+    counts = spread.owners(keys).bincount(minlength=table.placement.channel.size)
+    if spread.by_columns:
+        counts[spread.first : spread.first + spread.size] = len(keys)
+    return counts
+
+
+class Blocks(NamedTuple):
+    """Whole records, a block at a time."""
+
+    rows: int
+    empty: Records
+    size: int
+    blocks: Iterator[Records]
+
+
+def whole_blocks(
+    table: ShardedTable,
+    section: str,
+    items: range | Tensor,
+    take: Callable[[Any], Records],
+    block_size: Callable[[Records], int],
+) -> Blocks:
+    """This rank's share of whole records. `take` gives those of a slice of `items`.
+
+    By columns, every part has the same items, and the parts take turns at putting a block together.
+    This and reading the blocks are then collective over the shard group.
+    """
+    spread, channel, empty = table.placement.spread, table.placement.channel, take(items[:0])
+    if not spread.by_columns:
+        size = block_size(empty)
+        blocks = (take(items[at : at + size]) for at in range(0, len(items), size))
+        return Blocks(len(items), empty, size, blocks)
+    what = describe(f"collecting the {section}", [table])
+    total = channel.sum(what, [len(items) * table.placement.counts_keys], torch.int64)[0]
+    whole = columns.whole_planes(table, section, empty)
+    size = block_size(whole)
+
+    def start(turn: int, rank: int) -> int:
+        return turn + (rank - spread.first) * size if rank in spread.ranks else total
+
+    def collect(turns: range) -> Iterator[Records]:
+        for turn in turns:
+            starts = (start(turn, rank) for rank in range(channel.size))
+            outgoing = [take(items[at : at + size]) for at in starts]
+            if len((block := columns.collect(table, what, section, outgoing))["keys"]):
+                yield block
+
+    turns = range(0, total, size * spread.size)
+    rows = sum(min(max(total - start(turn, channel.rank), 0), size) for turn in turns)
+    return Blocks(rows, whole, size, collect(turns))
+
+
+def whole_sources(table: ShardedTable, local: Mapping[str, Source]) -> dict[str, Source]:
+    """Sources of whole records. By columns, it is collective and keeps a copy of them."""
+    if not table.placement.spread.by_columns:
+        return dict(local)
+    found = {}
+    for section, source in local.items():
+        share = whole_blocks(table, section, range(source.rows), source.take, lambda _: 1 << 16)
+        found[section] = _source_in_memory(concatenate([share.empty, *share.blocks]))
+    return found
+
+
+@contextmanager
+def in_step(table: ShardedTable, what: str) -> Iterator[None]:
+    """Wraps the use of `whole_blocks`, so that a rank that fails leaves none waiting."""
+    channel = table.placement.channel if table.placement.spread.by_columns else ALONE
+    with channel.sharing_errors(what):
+        yield
+    channel.agree(what)
 
 
 def put(table: ShardedTable, saved: SavedTable, section: str, records: Records) -> None:
     """Stores records that this rank owns. What the live options have no use for is left out."""
+    if not len(records["keys"]):
+        return
     if section == "deleted":
         if table.shard.changes is not None:
             table.shard.changes.add_deleted(records["keys"], records["stamps"])

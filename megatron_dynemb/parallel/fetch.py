@@ -3,12 +3,14 @@
 Every function here is collective over the tables' shard group.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from megatron_dynemb import kernels
+from megatron_dynemb.parallel import columns
 from megatron_dynemb.parallel.channel import JOINED, Channel, Header, Transfer
 from megatron_dynemb.parallel.sharded_table import ShardedTable
 from megatron_dynemb.parallel.working_set import WorkingSet
@@ -29,8 +31,19 @@ class Request:
     evaluating: bool = False
 
 
-class WorkingSetFull(Exception):
-    """Raised on all ranks, before anything is sent, if one must free its slots first."""
+class _StartOver(Exception):
+    """Raised on all ranks after the handshake, before anything is sent."""
+
+    def __init__(self, joined: int = 0) -> None:
+        self.joined = joined
+
+
+class WorkingSetFull(_StartOver):
+    """A rank must free its slots first."""
+
+
+class PoolingWanted(_StartOver):
+    """A rank would pool bags on their owners."""
 
 
 def request_rows(
@@ -44,11 +57,14 @@ def request_rows(
     tables = sorted(sets, key=lambda table: table.placement.column)
     views = [sets[table].view for table in tables]
     with channel.sharing_errors(what):
-        asked_WT, order, keys = kernels.exchange.route_keys(views, channel.rank, channel.size)
-    columns = [table.placement.column for table in tables]
-    agreed = channel.agree(what, columns, asked_WT, header._replace(volume=len(keys)))
-    if agreed.full and not agreed.joined:
-        raise WorkingSetFull
+        most = sum(t.with_copies(v.size - v.routed) for t, v in zip(tables, views, strict=True))
+        asked_WT, order, keys = kernels.exchange.route_keys(views, most, channel.size)
+    numbers = [table.placement.column for table in tables]
+    agreed = channel.agree(what, numbers, asked_WT, header._replace(volume=len(keys)))
+    if agreed.pooling:
+        raise PoolingWanted(agreed.joined)
+    if agreed.full:
+        raise WorkingSetFull(agreed.joined)
     request = None
     if agreed.volume:
         owed_keys = _exchange_keys(channel, keys, asked_WT, agreed.counts_WT)
@@ -80,21 +96,38 @@ def receive_rows(
         for view, first_slot in zip(views, request.first_slots, strict=True):
             view.routed = min(view.routed, first_slot)  # these slots have no rows: ask again
         raise
-    kernels.exchange.point(views, request.asked_WT, request.order, transfer.received)
-    asked = request.asked_WT.sum(0).tolist()
-    for table, first_slot, count in zip(tables, request.first_slots, asked, strict=True):
+    asked_WT, words_WT, received = request.asked_WT, _expected_words(request), transfer.received
+    starts_WT = kernels.exchange.starts_of(words_WT)
+    kernels.exchange.point(views, starts_WT, asked_WT, request.order, received)
+    own = asked_WT[request.channel.rank].tolist()
+    on_arrival: list[Callable[[], None]] = []
+    transfer = transfer._replace(then=on_arrival)
+    for t, (table, count) in enumerate(zip(tables, asked_WT.sum(0).tolist(), strict=True)):
         working_set = sets[table]
-        working_set.buffers.append(transfer.received)
+        table.counters.bytes_sent += 8 * (count - own[t])
+        if table.outline is table.shard:
+            working_set.buffers.append(received)
+        else:
+            first = table.placement.spread.first
+            begin, count = (
+                int(kernels.exchange.starts_of(asked_WT)[first, t]),
+                int(asked_WT[first, t]),
+            )
+            spans = zip(starts_WT[:, t].tolist(), words_WT[:, t].tolist(), strict=True)
+            answers = [received[start : start + words] for start, words in spans]
+            slots = request.order[begin : begin + count]
+            on_arrival.append(columns.point_at_whole_rows(table, working_set, slots, answers))
         working_set.buffered_rows += count
-        table.counters.bytes_sent += 8 * count
         if asynchronous:
-            working_set.arriving.append((first_slot, transfer))
+            working_set.arriving.append((request.first_slots[t], transfer))
+    if not asynchronous:
+        transfer.wait()
 
 
-def locate_own_rows(channel: Channel, sets: list[WorkingSet], evaluating: bool = False) -> None:
+def locate_own_rows(sets: list[WorkingSet], evaluating: bool = False) -> None:
     """Points new slots that this rank owns into its shard, or at first rows. Sends nothing."""
     views = [working_set.view for working_set in sets]
-    absent = kernels.exchange.locate(views, channel.rank, channel.size)
+    absent = kernels.exchange.locate(views)
     if any(absent):
         words = sum(count * s.row_words for count, s in zip(absent, sets, strict=True))
         buffer = allocate(words, torch.float32)
@@ -109,13 +142,13 @@ def locate_own_rows(channel: Channel, sets: list[WorkingSet], evaluating: bool =
 def serve_until_all_join(channel: Channel) -> None:
     """Answers the lookups of other ranks until they, too, have called this."""
     while (agreed := channel.agree(JOINED)).joined < channel.size:
-        if agreed.volume == 0:
+        if agreed.volume == 0 or agreed.pooling or agreed.full:
             continue
-        columns = agreed.counts_WT.sum(0).nonzero()[:, 0]
-        owed_WT = agreed.counts_WT[:, columns].contiguous()
+        numbers = agreed.counts_WT.sum(0).nonzero()[:, 0]
+        owed_WT = agreed.counts_WT[:, numbers].contiguous()
         nothing_WT = torch.zeros_like(owed_WT)
         keys = _exchange_keys(channel, allocate(0, torch.int64), nothing_WT, owed_WT)
-        tables = [channel.tables[column] for column in columns.tolist()]
+        tables = [channel.tables[number] for number in numbers.tolist()]
         request = Request(
             channel, tables, [], keys[:0], nothing_WT, owed_WT, keys, agreed.evaluating
         )
@@ -126,15 +159,26 @@ def _exchange_keys(channel: Channel, keys: Tensor, asked_WT: Tensor, owed_WT: Te
     return channel.all_to_all(keys, asked_WT.sum(1).tolist(), owed_WT.sum(1).tolist()).received
 
 
+def _expected_words(request: Request) -> Tensor:
+    tables, asked_WT = request.tables, request.asked_WT
+    words_WT = asked_WT * asked_WT.new_tensor([table.working.row_words for table in tables])
+    for t, table in enumerate(tables):
+        if table.outline is not table.shard:
+            words_WT[:, t] = asked_WT[:, t] * asked_WT.new_tensor(columns.words_by_rank(table))
+    return words_WT
+
+
 def _exchange_rows(request: Request, asynchronous: bool) -> Transfer:
     tables, owed_WT = request.tables, request.owed_WT
-    words_T = owed_WT.new_tensor([table.working.row_words for table in tables])
+    words_T = owed_WT.new_tensor([table.sums.row_words for table in tables])
     words_WT = owed_WT * words_T
     sent = words_WT.sum(1).tolist()
     rows = allocate(sum(sent), torch.float32)
     shards = [table.shard.view for table in tables]
     kernels.exchange.serve(shards, request.evaluating, owed_WT, request.owed_keys, rows)
-    for table, words in zip(tables, words_WT.sum(0).tolist(), strict=True):
+    for table, words in zip(
+        tables, (words_WT.sum(0) - words_WT[request.channel.rank]).tolist(), strict=True
+    ):
         table.counters.bytes_sent += 4 * words
-    expected = (request.asked_WT * words_T).sum(1).tolist()
+    expected = _expected_words(request).sum(1).tolist()
     return request.channel.all_to_all(rows, sent, expected, asynchronous=asynchronous)

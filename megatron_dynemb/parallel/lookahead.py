@@ -25,17 +25,17 @@ def start_next_step(tables: Sequence[ShardedTable]) -> None:
     would be stale, so nothing is sent and the lookups fetch for themselves.
     """
     routed = [table for table in tables if table.early_requests or len(table.upcoming)]
-    for channel, group in by_channel(routed):
+    for _, group in by_channel(routed):
         requests = list(dict.fromkeys(r for table in group for r in table.early_requests))
         stepped = set(group)
         if all(t in stepped and r in t.early_requests for r in requests for t in r.tables):
-            _answer(channel, group, requests)
+            _answer(group, requests)
         for table in group:
             table.upcoming.clear()
             table.early_requests = []
 
 
-def _answer(channel: Channel, tables: list[ShardedTable], requests: list[fetch.Request]) -> None:
+def _answer(tables: list[ShardedTable], requests: list[fetch.Request]) -> None:
     # Distinct keys enter an empty set in order, so they get the slots that the requests name.
     sets = {table: table.working for table in tables}
     assign_slots([Query(t, t.upcoming.keys[: t.upcoming.view.routed]) for t in tables], sets)
@@ -44,4 +44,4 @@ def _answer(channel: Channel, tables: list[ShardedTable], requests: list[fetch.R
         table.counters.distinct_ids += len(table.working)
     for request in requests:
         fetch.receive_rows(request, sets, asynchronous=True)
-    fetch.locate_own_rows(channel, list(sets.values()))
+    fetch.locate_own_rows(list(sets.values()))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from megatron_dynemb import kernels
@@ -30,6 +31,16 @@ class Query(NamedTuple):
     split_over_tp: bool = False
     feature: str | None = None
 
+    @property
+    def needs_rows(self) -> bool:
+        """Whether backward will read the rows, for the gradient of the weights."""
+        return self.weights is not None and self.weights.requires_grad and torch.is_grad_enabled()
+
+    @property
+    def adds_gradient(self) -> bool:
+        """Unless the input is split, all tensor-parallel ranks get one gradient, to count once."""
+        return self.split_over_tp or self.table.placement.site.tp_rank == 0
+
 
 class Lookup:
     """Making one is collective over the tables' shard group. It changes no table.
@@ -46,10 +57,11 @@ class Lookup:
         *,
         keep_rows: bool = False,
         prefetch: bool = False,
+        may_free: bool = True,
     ) -> None:
         self._queries = queries
         training = list(dict.fromkeys(query.table for query in queries if query.trains))
-        bounded = [table for table in training if table.sums is not table.working]
+        bounded = bounded_tables(queries) if may_free else []
         evaluating = any(query.evaluating for query in queries)
         while True:
             full = any(table.is_full for table in bounded)
@@ -57,19 +69,21 @@ class Lookup:
             with channel.sharing_errors(what):
                 self._sets = self._choose_sets(training, keep_rows)
                 sizes = [table.working.view.size for table in training]
-                self._features = assign_slots(queries, self._sets)
+                # A full rank is about to start over, and must not grow first.
+                self._features = assign_slots(() if full else queries, self._sets)
                 if channel.size > 1 and not (keep_rows or evaluating):
                     self._borrow_rows()
             try:
                 request = fetch.request_rows(channel, what, self._sets, header)
                 break
-            except fetch.WorkingSetFull:
-                gradients.send_to_owners("freeing the working set", bounded)
-                for table in bounded:
-                    table.replace_working_set()
+            except fetch.WorkingSetFull as signal:
+                if signal.joined:  # ranks that have left cannot take part
+                    bounded = []
+                else:
+                    free_working_sets(bounded)
         if request is not None:
             fetch.receive_rows(request, self._sets, asynchronous=prefetch)
-        fetch.locate_own_rows(channel, list(self._sets.values()), evaluating)
+        fetch.locate_own_rows(list(self._sets.values()), evaluating)
 
         self._epochs = {table: table.epoch for table in self._sets}
         self._rows = [s.buffers for s in self._sets.values()] if keep_rows else None
@@ -86,7 +100,7 @@ class Lookup:
             table = query.table
             if table not in sets:
                 table.scratch.clear()
-                sets[table] = WorkingSet(table.shard) if keep_rows else table.scratch
+                sets[table] = WorkingSet(table.outline) if keep_rows else table.scratch
         return sets
 
     def _borrow_rows(self) -> None:
@@ -109,13 +123,7 @@ class Lookup:
         self._features.pool(outputs)
 
     def check_open(self) -> None:
-        for table, epoch in self._epochs.items():
-            if table.epoch != epoch:
-                raise table_error(
-                    table.name,
-                    "backward reached a lookup from before the last optimizer step, write, erase "
-                    "or load. Run backward before those, or run the forward again",
-                )
+        check_epochs(self._epochs)
 
     def weight_gradients(self, feature: int, grad: Tensor) -> Tensor:
         return self._features.weight_gradients(feature, grad, self._queries[feature].ids.numel())
@@ -129,9 +137,7 @@ class Lookup:
             if grad is not None and query.trains:
                 freed = self._sets[table] is not table.working
                 moved[table] = moved.get(table, 0) + (query.ids.numel() if freed else 0)
-                # Every tensor-parallel rank has this same gradient, and it must count once.
-                repeated = not query.split_over_tp and table.placement.tp_rank > 0
-                counted.append(None if repeated else grad)
+                counted.append(grad if query.adds_gradient else None)
             else:
                 counted.append(None)
         for table, new_slots in moved.items():
@@ -142,17 +148,52 @@ class Lookup:
         return list(moved)
 
 
+def bounded_tables(queries: Sequence[Query]) -> list[ShardedTable]:
+    bounded = (
+        q.table for q in queries if q.trains and q.table.spec.exchange.working_set_bytes is not None
+    )
+    return list(dict.fromkeys(bounded))
+
+
+def free_working_sets(tables: Sequence[ShardedTable]) -> None:
+    """Collective over the tables' shard group."""
+    for table in tables:
+        table.note_peak()
+    gradients.send_to_owners("freeing the working set", tables)
+    for table in tables:
+        table.replace_working_set()
+
+
+def check_epochs(epochs: dict[ShardedTable, int]) -> None:
+    for table, epoch in epochs.items():
+        if table.epoch != epoch:
+            raise table_error(
+                table.name,
+                "backward reached a lookup from before the last optimizer step, write, erase or "
+                "load. Run backward before those, or run the forward again",
+            )
+
+
+def check_offsets(
+    queries: Sequence[Query], sets: dict[ShardedTable, WorkingSet] | None = None
+) -> kernels.Features:
+    """Raises for the first bad offset. With `sets`, the result is ready to be assigned to them."""
+    features = kernels.Features()
+    for query in queries:
+        working_set = query.table.scratch if sets is None else sets[query.table]
+        features.add(working_set.view, *query[1:9])  # from `ids` to `scores`
+    if bad := features.find_bad_offset():
+        raise _offset_error(queries[bad[0]], bad[1])
+    return features
+
+
 def assign_slots(
     queries: Sequence[Query], sets: dict[ShardedTable, WorkingSet]
 ) -> kernels.Features:
     """Checks the offsets, then gives every id a slot in its table's set."""
-    features = kernels.Features()
-    new_slots = dict.fromkeys(sets, 0)
+    features, new_slots = check_offsets(queries, sets), dict.fromkeys(sets, 0)
     for query in queries:
-        features.add(sets[query.table].view, *query[1:9])  # from `ids` to `scores`
         new_slots[query.table] += query.ids.numel()
-    if bad := features.find_bad_offset():
-        raise _offset_error(queries[bad[0]], bad[1])
     for table, count in new_slots.items():
         sets[table].reserve(count)
     features.assign()

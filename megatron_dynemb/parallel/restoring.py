@@ -7,7 +7,7 @@ loaded in either order.
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from megatron_dynemb.parallel import bounds, contents
+from megatron_dynemb.parallel import averaging, bounds, contents
 from megatron_dynemb.parallel.access import on_all_ranks
 from megatron_dynemb.parallel.saved_table import Records, SavedTable
 from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
@@ -70,6 +70,7 @@ def _set_state(table: ShardedTable, records: Records) -> Records:
 def duplicate(table: ShardedTable) -> ShardedTable:
     """The same rows on the same ranks, with no optimizer. Collective if the table is sharded."""
     twin, bound = ShardedTable(table.spec), table.bound
+    twin.frozen, twin.all_reduce_hook = table.frozen, table.all_reduce_hook
 
     def fill() -> None:
         saved, sources = contents.describe_table(table), contents.sources(table, with_state=False)
@@ -84,6 +85,8 @@ def duplicate(table: ShardedTable) -> ShardedTable:
     if bound is None:
         fill()
         return twin
+    averaging.sync_now([table])
+    twin.place(bound)
     # The copy takes a column in every later handshake, so all ranks must make one.
     on_all_ranks(table, describe("copy", [table]), fill)
     column, replica_column = bound.channel.add(twin), bound.replicas.add(twin)

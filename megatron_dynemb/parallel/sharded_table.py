@@ -2,35 +2,26 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch.distributed as dist
+from torch import Tensor
 
-from megatron_dynemb.config import LRU, OptimizerRule, TableSpec
+from megatron_dynemb import kernels
+from megatron_dynemb.config import LRU, AllReduceHook, OptimizerRule, TableSpec
 from megatron_dynemb.errors import TableError, table_error
-from megatron_dynemb.parallel.channel import Channel
+from megatron_dynemb.parallel.channel import Channel, in_words
+from megatron_dynemb.parallel.placement import Placement
+from megatron_dynemb.parallel.recordings import Recording
 from megatron_dynemb.parallel.working_set import WorkingSet
 from megatron_dynemb.store import Shard
 
 if TYPE_CHECKING:
+    from megatron_dynemb.parallel.averaging import Sync
     from megatron_dynemb.parallel.fetch import Request
 
 
-@dataclass(frozen=True, kw_only=True)
-class Placement:
-    channel: Channel
-    """The ranks that the rows are spread over."""
-    replicas: Channel
-    """The ranks that hold the same keys as this one: one in each stage that has the table."""
-    column: int = 0
-    replica_column: int = 0
-    mean_scale: float = 1.0
-    """Turns the sum over ranks into the gradient that the dense parameters get."""
-    tp_rank: int = 0
-
-
-_ALONE = Channel()
-_UNSHARDED = Placement(channel=_ALONE, replicas=_ALONE)
+_UNSHARDED = Placement()
 
 
 @dataclass
@@ -81,24 +72,61 @@ class ShardedTable:
         self.timers: Callable[[], Any] = _nothing  # Megatron's, if there are any
         self.rule: OptimizerRule | None = None
         self.steps = 0
+        self.frozen = False
 
-        self.working = self._new_training_set()
-        self.scratch = WorkingSet(self.shard)  # for one lookup that trains nothing
-        self.upcoming = WorkingSet(self.shard)  # the next step's keys, routed early
+        self.outline = self.shard
+        self._make_sets()
         self.early_requests: list[Request] = []
-        # Owners sum into the working set itself, unless that may be freed in mid-step.
-        bounded = spec.exchange.working_set_bytes is not None
-        self.sums = self._new_training_set() if bounded else self.working
+        self.recordings: list[Recording] = []  # of this step's bags that owners have pooled
+
+        # For replicas that average.
+        self.drift: list[Tensor] = []  # each step's (key, counted uses) since the last sync
+        self.sync: Sync | None = None  # an average that has not entered the table yet
+        self.all_reduce_hook: AllReduceHook | None = None
 
         self.epoch = 0  # counts ended working sets, so that a late backward is noticed
         self.has_gradient = False  # a backward has run on this rank
         self.finalized = False
+        self.lost: str | None = None  # why this rank lacks part of the step's gradient
         self.awaiting_recompute = 0
         self.grad_scale = 1.0  # clips and loss scales that the sums have not had yet
         self.merged = False  # every replica holds the sum of all replicas
 
-    def _new_training_set(self) -> WorkingSet:
-        return WorkingSet(self.shard, with_scores=self.spec.takes_scores)
+    def _make_sets(self) -> None:
+        self.working = self._new_training_set()
+        self.scratch = WorkingSet(self.outline)  # for one lookup that trains nothing
+        self.upcoming = WorkingSet(self.outline)  # the next step's keys, routed early
+        # Owners sum into the working set itself, unless that may be freed in mid-step or is wider.
+        apart = self.spec.exchange.working_set_bytes is not None or self.outline is not self.shard
+        self.sums = self._new_training_set(self.shard) if apart else self.working
+
+    def _new_training_set(self, shard: Shard | None = None) -> WorkingSet:
+        return WorkingSet(
+            self.outline if shard is None else shard, with_scores=self.spec.takes_scores
+        )
+
+    def place(self, placement: Placement) -> None:
+        """`outline` then tells lookups the rows' width and owners. By columns, it has no rows."""
+        self.end_working_set()
+        self.bound, spread, rank = placement, placement.spread, placement.channel.rank
+        kernels.shard.set_spread(self.outline.view, rank, *spread)
+        if spread.by_columns:
+            # A rank that is no part still has a shard, which stays empty.
+            self.shard = Shard(self.spec, spread.columns(rank, self.dim) or range(1))
+            self._make_sets()
+
+    @property
+    def key_counters(self) -> Counters:
+        """Where to count what befalls keys, so that the ranks' sum has each key once."""
+        return self.counters if self.bound is None or self.bound.counts_keys else Counters()
+
+    @property
+    def counted_rows(self) -> int:
+        return len(self.shard) if self.bound is None or self.bound.counts_keys else 0
+
+    def with_copies(self, slots: int) -> int:
+        """How many times that many slots can appear in a message."""
+        return slots if self.outline is self.shard else slots * self.placement.spread.size
 
     @property
     def placement(self) -> Placement:
@@ -117,12 +145,25 @@ class ShardedTable:
     @property
     def total_scale(self) -> float:
         """The gradient is the sums times this."""
-        return self.grad_scale * self.placement.mean_scale * self.spec.exchange.scale
+        placement = self.placement
+        mean = (
+            placement.site.mean_scale * placement.peers.size
+        )  # over a peer's own part of the batch
+        return self.grad_scale * mean * self.spec.exchange.scale
 
     @property
     def is_full(self) -> bool:
         bound = self.spec.exchange.working_set_bytes
-        return bound is not None and self.working.nbytes > bound
+        return bound is not None and self._working_bytes() > bound
+
+    def _working_bytes(self) -> int:
+        recorded = (r.grad.nbytes for r in self.recordings if r.grad is not None)
+        return self.working.nbytes + sum(recorded)
+
+    def check_nothing_lost(self) -> None:
+        if self.lost is not None:
+            advice = "call zero_grad() on all ranks, and run the step again"
+            raise table_error(self.name, f"part of its gradient was lost ({self.lost}); {advice}")
 
     def reopen(self) -> None:
         """Readies the sums for more gradient, which earlier scales and merges must not reach."""
@@ -137,11 +178,12 @@ class ShardedTable:
         """Slots stay: a live graph or a prefetch may need them."""
         for working_set in {self.working, self.sums}:
             working_set.discard_gradients()
+        for recording in self.recordings:
+            recording.grad = None
         self._forget_gradients()
 
     def replace_working_set(self) -> None:
         """Frees the slots in mid-step. Their gradients must have been sent."""
-        self.note_peak()
         retired, self.working = self.working, self._new_training_set()
         retired.hand_over(self.working)
 
@@ -149,27 +191,29 @@ class ShardedTable:
         self.note_peak()
         for working_set in {self.working, self.sums}:
             working_set.clear()
+        self.recordings = []
         self.epoch += 1
         self.finalized = False
         self._forget_gradients()
 
     def _forget_gradients(self) -> None:
         self.grad_scale, self.merged, self.has_gradient = 1.0, False, False
-        self.awaiting_recompute = 0
+        self.awaiting_recompute, self.lost = 0, None
 
     def note_peak(self) -> None:
         counters = self.counters
-        counters.working_set_peak_bytes = max(counters.working_set_peak_bytes, self.working.nbytes)
+        counters.working_set_peak_bytes = max(
+            counters.working_set_peak_bytes, self._working_bytes()
+        )
 
 
 def by_channel(
-    tables: Iterable[ShardedTable], *, replicas: bool = False
+    tables: Iterable[ShardedTable], kind: Literal["channel", "replicas", "peers"] = "channel"
 ) -> list[tuple[Channel, list[ShardedTable]]]:
-    """Tables grouped by their shard or replica group, in an order that all ranks share."""
+    """Tables grouped by one of their placement's channels, in an order that all ranks share."""
     groups: dict[Channel, list[ShardedTable]] = {}
     for table in sorted(tables, key=lambda table: table.name):
-        placement = table.placement
-        groups.setdefault(placement.replicas if replicas else placement.channel, []).append(table)
+        groups.setdefault(getattr(table.placement, kind), []).append(table)
     return sorted(groups.items(), key=lambda group: group[0].ranks)
 
 
@@ -184,15 +228,13 @@ def on_all_ranks(
     except Exception as error:
         failure = error
     # Shard groups first, so that each rank can pass what it has learnt on to its replicas.
-    for channel, _ in by_channel(tables) + by_channel(tables, replicas=True):
+    groups = by_channel(tables) + by_channel(tables, "replicas") + by_channel(tables, "peers")
+    for channel, _ in groups:
         if channel.size > 1:
             try:
-                with channel.sharing_errors(what):
-                    if failure is not None:
-                        raise failure
-                channel.agree(what)
+                channel.agree(what, error=None if failure is None else in_words(what, failure))
             except TableError as shared:
-                failure = shared
+                shared.__cause__, failure = failure, shared
     if failure is not None:
         raise failure
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from megatron_dynemb import kernels
-from megatron_dynemb.parallel import bounds, lookahead
+from megatron_dynemb.parallel import averaging, bounds, columns, lookahead
 from megatron_dynemb.parallel.phases import phase
-from megatron_dynemb.parallel.sharded_table import ShardedTable, on_all_ranks
+from megatron_dynemb.parallel.sharded_table import ShardedTable, by_channel, describe, on_all_ranks
 
 
 def squared_norms(tables: Sequence[ShardedTable]) -> list[float]:
@@ -14,9 +16,20 @@ def squared_norms(tables: Sequence[ShardedTable]) -> list[float]:
     return [total * table.total_scale**2 for total, table in zip(squares, tables, strict=True)]
 
 
-def count_zeros(tables: Sequence[ShardedTable]) -> int:
+def whole_squared_norms(tables: Sequence[ShardedTable]) -> list[float]:
+    """Each gradient's squared norm; of replicas that average, the mean of theirs. Collective."""
+    squares = dict(zip(tables, squared_norms(tables), strict=True))
+    for kind in ("channel", "peers"):
+        for channel, group in by_channel(tables, kind):
+            values = [squares[table] / (channel.size if kind == "peers" else 1) for table in group]
+            totals = channel.sum(describe("norm", group), values, torch.float64)
+            squares.update(zip(group, totals, strict=True))
+    return list(squares.values())
+
+
+def count_zeros(tables: Sequence[ShardedTable]) -> list[int]:
     """The zeros in this rank's touched gradient rows."""
-    return sum(kernels.step.count_zeros([table.sums.view for table in tables]))
+    return kernels.step.count_zeros([table.sums.view for table in tables])
 
 
 def make_room(tables: Sequence[ShardedTable]) -> list[int]:
@@ -24,10 +37,12 @@ def make_room(tables: Sequence[ShardedTable]) -> list[int]:
 
     Collective. If a rank lacks the memory, all raise, and the step can still be taken later.
     """
+    averaging.finish(tables)
     new, stored = kernels.step.count_keys([table.sums.view for table in tables])
     new_rows = dict(zip(tables, new, strict=True))
 
     def reserve(table: ShardedTable) -> None:
+        table.check_nothing_lost()
         if new_rows[table]:
             # Slots point into the first page, which moves while it is small.
             table.working.buffers += table.shard.weights.pages[:1]
@@ -48,15 +63,19 @@ def take(tables: Sequence[ShardedTable], updates: Sequence[kernels.step.Update])
         bounds.advance_clocks(tables)
         sizes = [len(table.shard) for table in tables]
         for table in tables:
+            if table.placement.peers.size > 1:
+                averaging.note_step(table)
             bounds.admit(table)
-        kernels.step.update([table.sums.view for table in tables], updates)
+        squares = [*map(columns.share_row_squares, tables, updates)]
+        kernels.step.update([table.sums.view for table in tables], updates, squares)
         for table, size, count in zip(tables, sizes, hits, strict=True):
             bounds.rescore(table, size)
-            table.counters.inserts += len(table.shard) - size
-            table.counters.hits += count
+            table.key_counters.inserts += len(table.shard) - size
+            table.key_counters.hits += count
             table.steps += 1
             table.end_working_set()
-        bounds.enforce(tables)
+        bounds.enforce([table for table in tables if not table.drift])
+        averaging.after_step(tables)
     lookahead.start_next_step(tables)
 
 
@@ -64,7 +83,5 @@ def skip(tables: Sequence[ShardedTable]) -> None:
     """Ends the step with no trace. Collective if keys were prefetched for the next one."""
     for table in tables:
         table.end_working_set()
+    averaging.finish(tables)
     lookahead.start_next_step(tables)
-
-
-end = skip

@@ -9,6 +9,7 @@ from megatron_dynemb.parallel.channel import Transfer
 from megatron_dynemb.store import Shard, allocate
 
 MAX_SLOTS = 2**31 - 1
+_ABSENT, _UNKNOWN = -1, -3  # as in csrc/common
 _LAST_EPOCH = 2**32 - 1
 _SLOT_ARRAYS = ("keys", "rows", "addresses", "uses")
 _MAP_BYTES_PER_SLOT = 32
@@ -96,7 +97,16 @@ class WorkingSet:
         """The touched keys in ascending order, and a copy of their sums."""
         slots = self.array("uses").nonzero()[:, 0]
         keys, order = self.keys[slots].sort()
-        return keys, self._sums[slots[order]]
+        return keys, self.gradient_of(slots[order])
+
+    def gradient_of(self, slots: Tensor) -> Tensor:
+        return self._sums[slots]
+
+    def forget_row_numbers(self) -> None:
+        """The shard has changed in mid-step, so its rows must be found again."""
+        rows = self.array("rows")
+        rows[rows >= _ABSENT] = _UNKNOWN
+        self.view.located = 0
 
     def scale_gradients(self, factor: float) -> None:
         self._sums[: len(self)].mul_(factor)

@@ -27,15 +27,17 @@ class Shard:
     optimizer's "state", the "scores" of eviction and the "stamps" of delta exports.
     """
 
-    def __init__(self, spec: TableSpec) -> None:
+    def __init__(self, spec: TableSpec, columns: range | None = None) -> None:
+        dim = spec.dim if columns is None else len(columns)
         self.name, self._dtype = spec.name, spec.storage.dtype
-        self.view = kernels.shard.new_view(spec.dim, self._dtype, spec.row_seed, spec.init._curve())
+        self.view = kernels.shard.new_view(dim, self._dtype, spec.row_seed, spec.init._curve())
+        self.view.first_column = 0 if columns is None else columns.start
         self.view.zeros_if_missing = spec.missing == "zeros"
         self.planes: dict[str, Pages] = {}
         self.changes: ChangeLog | None = None
         self._queue = allocate((0, 2), torch.int64)
         self._add_plane("keys", 1, torch.int64, 0)
-        self._add_plane("weights", spec.dim, self._dtype, 0)
+        self._add_plane("weights", dim, self._dtype, 0)
         if spec.eviction is not None:
             self._add_plane("scores", 1, torch.int64, 0)
         self._rebuild_index(8)
@@ -117,6 +119,13 @@ class Shard:
     def find(self, keys_N: Tensor) -> Tensor:
         """Each key's row number, or -1."""
         return kernels.shard.find(self.view, keys_N.contiguous())
+
+    def read(self, keys_N: Tensor) -> Tensor:
+        """The keys' stored or first rows, in float32."""
+        words = allocate((len(keys_N), self.view.row_words()), torch.float32)
+        count_11 = keys_N.new_tensor([[len(keys_N)]])
+        kernels.exchange.serve([self.view], False, count_11, keys_N.contiguous(), words)
+        return words.view(self._dtype)[:, : self.weights.width].float().contiguous()
 
     def reserve_for(self, keys_N: Tensor) -> None:
         self.reserve(int((self.find(keys_N) < 0).sum()))

@@ -11,6 +11,7 @@ from torch import nn
 import megatron_dynemb as de
 from megatron_dynemb.checkpoint.export_format import Export
 from megatron_dynemb.parallel import binding
+from megatron_dynemb.parallel.placement import Site
 from tests.checkpoint.served import Model, assert_same, merged, rows_of, serve, start, step
 from tests.oracle import stored_rows
 from tests.probes import error_of, ids
@@ -107,8 +108,8 @@ def export_from_stages(path):
     """The first and last stage share a table, the last has one more, and the middle has none."""
     names = [["tied"], [], ["tied", "head"]][dist.get_rank()]
     tables = nn.ModuleList(de.Table(name, 2) for name in names)
-    site = binding.Site(dist.get_rank(), timedelta(seconds=60), 1.0, tie_stages=True)
-    binding.bind([table._sharded for table in tables], site)
+    site = Site(dist.get_rank(), tie_stages=True)
+    binding.bind([table._sharded for table in tables], site, timedelta(seconds=60))
     token = None
     for turn in range(3):
         for table in tables:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import megatron_dynemb as de
-from megatron_dynemb.checkpoint import exporting, serving, writer
+from megatron_dynemb.checkpoint import exporting, saving, serving, writer
 from tests.checkpoint.served import (
     EDGE_KEYS,
     Model,
@@ -125,7 +125,7 @@ def export_to_a_full_disk(path):
     token, before = de.export(model, path / "full"), rows_of(model)
     step(model, optimizer, range(10, 30))
     full = OSError(errno.ENOSPC, "No space left on device") if dist.get_rank() == 1 else None
-    with mock.patch.object(exporting, "write_part", wraps=exporting.write_part, side_effect=full):
+    with mock.patch.object(saving, "write_part", wraps=saving.write_part, side_effect=full):
         errors = [error_of(de.export, model, path / "full") for _ in range(exporting.KEPT_TOKENS)]
     de.export(model, path / "delta", since=token)
     return errors[0], before, rows_of(model)

@@ -43,14 +43,8 @@ def test_zero_grad_after_finalize_leaves_no_trace(ranks):
     workload.assert_same_bits(discarded, plain)
 
 
-def _finalize_every_microbatch(model, forward, batches, next_batches):
-    for i, microbatch in enumerate(batches):
-        forward(*microbatch, i + 1 == len(batches)).backward()
-        de.finalize_embedding_grads(model)
-
-
 def test_finalize_may_come_many_times_in_a_step(ranks):
-    results = ranks(3).run(workload.train, "Adam", 4, schedule=_finalize_every_microbatch)
+    results = ranks(3).run(workload.train, "Adam", 4, schedule=workload.finalize_every_microbatch)
     workload.assert_matches(results, workload.expected("Adam"))
 
 

@@ -18,15 +18,7 @@ EXACT = {
 }
 
 
-def _all_forwards_first(model, forward, batches, next_batches):
-    """As in a pipeline, graphs are live while later lookups run."""
-    losses = [forward(*microbatch, False) for microbatch in batches[:-1]]
-    for loss in losses:
-        loss.backward()
-    forward(*batches[-1], True).backward()
-
-
-@pytest.mark.parametrize("schedule", [workload.one_by_one, _all_forwards_first])
+@pytest.mark.parametrize("schedule", [workload.one_by_one, workload.all_forwards_first])
 @pytest.mark.parametrize("world", [1, 3])
 @pytest.mark.parametrize("name", EXACT)
 def test_rows_match_the_oracle(ranks, name, world, schedule):

@@ -8,13 +8,6 @@ from tests.probes import asynchronous_transfers, first_column, kinds, traffic, z
 A, B = torch.arange(100), torch.arange(50, 150)
 
 
-def _look_ahead(model, forward, batches, next_batches):
-    for i, microbatch in enumerate(batches):
-        last = i + 1 == len(batches)
-        model.sparse.prefetch((next_batches[0] if last else batches[i + 1])[0], next_step=last)
-        forward(*microbatch, last).backward()
-
-
 def _wrong_guesses(model, forward, batches, next_batches):
     model.sparse.prefetch(next_batches[0][0])
     model.sparse["last"].prefetch(batches[0][0]["last"], next_step=True)
@@ -25,7 +18,7 @@ def _wrong_guesses(model, forward, batches, next_batches):
 
 @pytest.mark.parametrize("bound", [None, 2000])
 @pytest.mark.parametrize("world", [1, 3])
-@pytest.mark.parametrize("schedule", [_look_ahead, _wrong_guesses])
+@pytest.mark.parametrize("schedule", [workload.look_ahead, _wrong_guesses])
 def test_rows_match_the_oracle(ranks, schedule, world, bound):
     exchange = de.Exchange(working_set_bytes=bound)
     results = ranks(world).run(workload.train, "Adam", 4, schedule=schedule, exchange=exchange)

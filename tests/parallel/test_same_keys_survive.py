@@ -39,10 +39,10 @@ def history(policy):
         yield keys, scores, rng.sample(KEYS, 100), rng.random() < 0.15
 
 
-def _replay(policy, microbatches, exchange):
+def _replay(policy, microbatches, options):
     rank, world = rank_and_world()
-    options = {"init": de.Constant(), "optimizer": de.Adagrad(lr=1), "exchange": exchange}
-    table = de.Table("t", 1, **options, **POLICIES[policy])
+    options = {"init": de.Constant(), "optimizer": de.Adagrad(lr=1), **options}
+    table = de.Table("t", 2, **options, **POLICIES[policy])
     embedding = de.Embedding(table)
     optimizer = de.EmbeddingOptimizer(embedding)
     for keys, scores, negatives, skipped in history(policy):
@@ -56,22 +56,29 @@ def _replay(policy, microbatches, exchange):
             ).backward()
         optimizer.zero_grad() if skipped else optimizer.step()
     stored = ids(*KEYS)[table.contains(ids(*KEYS))]
-    return stored.tolist(), table.read(stored)[:, 0], table.scores(stored).tolist(), table.stats()
+    return stored.tolist(), table.read(stored)[:, 1], table.scores(stored).tolist(), table.stats()
 
 
 @pytest.mark.parametrize(
-    ("world", "microbatches", "exchange"),
-    [(1, 1, de.Exchange()), (2, 2, de.Exchange(working_set_bytes=0)), (3, 1, de.Exchange())],
+    ("world", "microbatches", "options"),
+    [
+        (1, 1, {}),
+        (2, 2, {"exchange": de.Exchange(working_set_bytes=0)}),
+        (3, 1, {}),
+        (3, 1, {"sharding": de.ColumnWise()}),
+        (2, 1, {"sharding": de.TableWise(rank=1)}),
+        (2, 1, {"sharding": de.Replicated()}),
+    ],
 )
 @pytest.mark.parametrize("policy", POLICIES)
-def test_keys_rows_scores_and_statistics(ranks, policy, world, microbatches, exchange):
+def test_keys_rows_scores_and_statistics(ranks, policy, world, microbatches, options):
     model = DictTable(**POLICIES[policy])
     for keys, scores, negatives, skipped in history(policy):
         model.backward(keys, scores=scores)
         model.backward(negatives, count=False)
         model.skip() if skipped else model.step()
     assert model.stats["evictions"] > 100
-    for keys, weights, scores, stats in ranks(world).run(_replay, policy, microbatches, exchange):
+    for keys, weights, scores, stats in ranks(world).run(_replay, policy, microbatches, options):
         assert keys == sorted(model.rows)
         assert scores == [model.rows[key].score for key in keys]
         torch.testing.assert_close(weights, torch.tensor([model.rows[key].weight for key in keys]))

@@ -1,0 +1,111 @@
+"""All-gather and reduce-scatter for ranks with different numbers of rows.
+
+Both are all-to-alls of exact sizes, since gloo has no uneven all-gather and padding to the largest
+rank would send what nobody needs. Every rank must pass the same layouts.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_dynemb.parallel.channel import Channel
+
+
+class Layout(NamedTuple):
+    """A tensor that is cut along its first dimension into one block for each rank."""
+
+    rows: Sequence[int]  # of each rank's block
+    members: range  # the ranks that have the whole tensor: they gather it, or add their parts
+
+
+def all_gather(
+    channel: Channel,
+    blocks: Sequence[Tensor],
+    layouts: Sequence[Layout],
+    scale: float = 1.0,
+    bucket_bytes: int | None = None,
+) -> list[Tensor]:
+    """Each member gets all ranks' blocks, joined and scaled. Other ranks get no rows."""
+    outgoing = [
+        [block if rank in layout.members else block[:0] for rank in range(channel.size)]
+        for block, layout in zip(blocks, layouts, strict=True)
+    ]
+    incoming = [
+        [rows * (channel.rank in layout.members) for rows in layout.rows] for layout in layouts
+    ]
+    received = _exchange(channel, outgoing, incoming, layouts, bucket_bytes)
+    return [_scaled(torch.cat(parts), scale) for parts in received]
+
+
+def reduce_scatter(
+    channel: Channel,
+    wholes: Sequence[Tensor],
+    layouts: Sequence[Layout],
+    scale: float = 1.0,
+    bucket_bytes: int | None = None,
+) -> list[Tensor]:
+    """Each rank gets its block of the members' sum, scaled. Other ranks pass no rows."""
+    outgoing = [
+        whole.split([rows * (channel.rank in layout.members) for rows in layout.rows])
+        for whole, layout in zip(wholes, layouts, strict=True)
+    ]
+    incoming = [
+        [layout.rows[channel.rank] * (rank in layout.members) for rank in range(channel.size)]
+        for layout in layouts
+    ]
+    received = _exchange(channel, outgoing, incoming, layouts, bucket_bytes)
+    sums = []
+    for parts, layout in zip(received, layouts, strict=True):
+        first, *others = (parts[rank] for rank in layout.members)
+        narrow = first.dtype in (torch.bfloat16, torch.float16)
+        total = first.to(torch.float32 if narrow else first.dtype, copy=True)
+        for part in others:  # in rank order, so that a run can be repeated
+            total += part
+        sums.append(_scaled(total, scale).to(first.dtype))
+    return sums
+
+
+def _scaled(tensor: Tensor, scale: float) -> Tensor:
+    return tensor if scale == 1 else tensor.mul_(scale)
+
+
+def _exchange(
+    channel: Channel,
+    outgoing: Sequence[Sequence[Tensor]],
+    incoming: list[list[int]],
+    layouts: Sequence[Layout],
+    bucket_bytes: int | None,
+) -> list[list[Tensor]]:
+    """Sends outgoing[i][r] to rank r, and gets incoming[i][r] rows from it."""
+    shapes = [parts[0].shape[1:] for parts in outgoing]
+    widths = [math.prod(shape) for shape in shapes]
+    ranks, received, transfers = range(channel.size), [[] for _ in outgoing], []  # type: ignore[var-annotated]
+    sizes = [sum(layout.rows) * width for layout, width in zip(layouts, widths, strict=True)]
+    for bucket in _buckets([parts[0] for parts in outgoing], sizes, bucket_bytes):
+        message = torch.cat([outgoing[i][rank].reshape(-1) for rank in ranks for i in bucket])
+        sent = [sum(outgoing[i][rank].numel() for i in bucket) for rank in ranks]
+        expected = [sum(incoming[i][rank] * widths[i] for i in bucket) for rank in ranks]
+        transfers.append((bucket, channel.all_to_all(message, sent, expected, asynchronous=True)))
+    for bucket, transfer in transfers:
+        order = [(i, incoming[i][rank]) for rank in ranks for i in bucket]
+        pieces = transfer.wait().split([rows * widths[i] for i, rows in order])
+        for (i, rows), piece in zip(order, pieces, strict=True):
+            received[i].append(piece.view(rows, *shapes[i]))
+    return received
+
+
+def _buckets(samples: list[Tensor], sizes: list[int], limit: int | None) -> Iterator[list[int]]:
+    """Tensors of one type, in order, up to `limit` bytes of whole tensors. None is ever cut."""
+    for dtype in dict.fromkeys(sample.dtype for sample in samples):
+        bucket: list[int] = []
+        used = 0
+        for i in (i for i, sample in enumerate(samples) if sample.dtype == dtype):
+            used += sizes[i] * dtype.itemsize
+            if bucket and limit is not None and (used > limit or limit == 0):
+                yield bucket
+                bucket, used = [], sizes[i] * dtype.itemsize
+            bucket.append(i)
+        yield bucket

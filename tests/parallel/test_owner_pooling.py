@@ -1,0 +1,102 @@
+import pytest
+import torch
+import torch.distributed as dist
+
+import megatron_dynemb as de
+from tests import workload
+from tests.probes import error_of, first_column, ids, kinds, traffic, zero_table
+
+SHARDINGS = {
+    "row-wise": de.RowWise(),
+    "table-wise": de.TableWise(),
+    "table-row-wise": de.TableRowWise(ranks_per_host=2),
+    "2D": de.RowWise(group_size=2),
+}
+OWNER = de.Exchange(pooling="owner")
+
+
+@pytest.mark.parametrize(("world", "name"), [(3, "row-wise"), *((4, name) for name in SHARDINGS)])
+def test_rows_match_the_oracle_with_uneven_batches(ranks, world, name):
+    options = {"exchange": OWNER, "shardings": [SHARDINGS[name]] * 2, "uneven": True}
+    workload.assert_matches(
+        ranks(world).run(workload.train, "Adam", 2, **options), workload.expected("Adam")
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "schedule"),
+    [
+        ({"mode": "immediate"}, workload.all_forwards_first),
+        ({"bucket_bytes": 0}, workload.look_ahead),
+        ({"working_set_bytes": 0}, workload.all_forwards_first),
+        ({}, workload.finalize_every_microbatch),
+    ],
+)
+def test_with_exchange_options(ranks, options, schedule):
+    exchange = de.Exchange(pooling="owner", **options)
+    results = ranks(2).run(workload.train, "Adam", 3, exchange=exchange, schedule=schedule)
+    workload.assert_matches(results, workload.expected("Adam"))
+
+
+def _one_step(pooling, length, mode="sum", weights=None, dim=64):
+    """Only rank 0's bags have this length. Returns whether rows were fetched, and the traffic."""
+    table, _, optimizer = zero_table(dim, exchange=de.Exchange(pooling=pooling))
+    keys = torch.arange(4 * (length if dist.get_rank() == 0 else 1)).view(4, -1)
+    weights = None if weights is None else torch.ones(keys.shape, requires_grad=weights)
+    output = de.EmbeddingBag(table, mode=mode)(keys, None, weights)
+    with traffic() as backward:
+        output.sum().backward()
+    with traffic() as finalize:
+        optimizer.step()
+    return "gradients" in kinds(finalize), backward, table.stats().bytes_sent
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fetches"),
+    [
+        (("auto", 15), True),
+        (("auto", 16), False),
+        (("rows", 200), True),
+        (("owner", 1), False),
+        (("owner", 200, "max"), True),
+        (("owner", 200, "sum", True), True),
+        (("owner", 200, "sum", False), False),
+    ],
+    ids=str,
+)
+def test_all_ranks_choose_the_same_path_and_backward_sends_nothing(ranks, arguments, fetches):
+    assert [result[:2] for result in ranks(2).run(_one_step, *arguments)] == [(fetches, [])] * 2
+
+
+def test_long_bags_send_under_a_quarter_of_the_bytes(ranks):
+    pooled, fetched = (ranks(4).run(_one_step, how, 200)[0][2] for how in ("owner", "rows"))
+    assert 0 < pooled < fetched / 4
+
+
+def _details():
+    rank = dist.get_rank()
+    table, _, optimizer = zero_table(1, exchange=OWNER, eviction=de.CustomScore())
+    table.write(torch.arange(1, 9), torch.arange(1.0, 9)[:, None])
+    bag = de.EmbeddingBag(table, mode="mean", padding_idx=0, include_last_offset=True)
+    keys, offsets = ids(1, 0, 2, 3, 6, 0, 8), ids(0, 5, 5, 6)
+    refused = error_of(bag, keys, offsets.flip(0) if rank else offsets, scores=keys)
+    with torch.no_grad():
+        evaluated = bag(keys, offsets)
+    output = bag(keys, offsets, scores=10 * keys)
+    unused = bag(ids(20), ids(0, 1), scores=ids(1))
+    negatives = bag(ids(8, 21), ids(0, 2), count=False)
+    unused.sum().backward()
+    optimizer.zero_grad()
+    if rank == 0:  # the other rank's bags run no backward
+        (8 * output.sum() + 4 * negatives.sum()).backward()
+    optimizer.step()
+    with de.join(bag), torch.no_grad():
+        joined = [bag(keys, offsets)[0].item() for _ in range(rank)]
+    assert "offsets must start at 0" in refused and torch.equal(evaluated, output)
+    rows = first_column(table, 1, 2, 3, 6, 8)
+    return output[:, 0].tolist(), rows, table.scores(ids(6, 8)).tolist(), table.num_rows(), joined
+
+
+def test_padding_scores_unused_outputs_errors_and_join(ranks):
+    expected = [3, 0, 0], [0, 1, 2, 5, 7], [60, 0], 8
+    assert ranks(2).run(_details) == [(*expected, []), (*expected, [2])]
