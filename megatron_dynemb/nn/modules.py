@@ -1,6 +1,6 @@
 """`Embedding` and `EmbeddingBag`: torch's modules, on a table."""
 
-from typing import Literal, overload
+from typing import Literal, Never, overload
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ class TableModule(nn.Module):
     def __init__(
         self,
         table: Table,
+        sizes: tuple[object, ...],
         padding_idx: int | None,
         max_norm: float | None,
         scale_grad_by_freq: bool,
@@ -29,9 +30,9 @@ class TableModule(nn.Module):
         tp_input: TpInput,
     ) -> None:
         super().__init__()
-        if not isinstance(table, Table):
+        if sizes or not isinstance(table, Table):  # as in nn.Embedding(1000, 16)
             kind = type(self).__name__
-            raise TableError(f"de.{kind} takes a de.Table(name, dim), not {table!r}")
+            raise TableError(f"de.{kind} takes a de.Table(name, dim), and options by keyword")
         try:
             if padding_idx is not None:
                 check_integer("padding_idx", padding_idx, -(2**63))
@@ -104,7 +105,7 @@ class Embedding(TableModule):
     def __init__(
         self,
         table: Table,
-        *,
+        *sizes: Never,
         padding_idx: int | None = None,
         max_norm: None = None,
         scale_grad_by_freq: bool = False,
@@ -113,7 +114,7 @@ class Embedding(TableModule):
         tp_input: TpInput = "replicated",
     ) -> None:
         super().__init__(
-            table, padding_idx, max_norm, scale_grad_by_freq, sparse, output_dtype, tp_input
+            table, sizes, padding_idx, max_norm, scale_grad_by_freq, sparse, output_dtype, tp_input
         )
 
     @overload
@@ -170,7 +171,7 @@ class EmbeddingBag(TableModule):
     def __init__(
         self,
         table: Table,
-        *,
+        *sizes: Never,
         mode: Literal["sum", "mean", "max"] = "mean",
         include_last_offset: bool = False,
         padding_idx: int | None = None,
@@ -181,7 +182,7 @@ class EmbeddingBag(TableModule):
         tp_input: TpInput = "replicated",
     ) -> None:
         super().__init__(
-            table, padding_idx, max_norm, scale_grad_by_freq, sparse, output_dtype, tp_input
+            table, sizes, padding_idx, max_norm, scale_grad_by_freq, sparse, output_dtype, tp_input
         )
         try:
             check_choice("mode", mode, "sum", "mean", "max")

@@ -1,10 +1,15 @@
 """Bad ids, offsets or options get an error that names the table, and change nothing."""
 
+import copy
+import pickle
 import re
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import megatron_dynemb as de
 from tests.probes import error_of, first_column, ids, zero_table
@@ -93,6 +98,10 @@ BAD_OPTIONS = [
     ({"admission": de.MinFrequency(2, counters=0)}, "MinFrequency.counters must be"),
     ({"storage": de.Storage(dtype=torch.int8)}, "Storage.dtype must be"),
     ({"storage": de.Storage(reserve=True)}, "Storage.reserve needs a capacity"),
+    ({"sharding": de.ColumnWise(parts=5)}, "ColumnWise.parts must be an integer from 1 to 4"),
+    ({"sharding": de.Replicated(sync=de.Average(0))}, "Average.every must be"),
+    ({"sharding": de.ColumnWise(), "exchange": de.Exchange(pooling="owner")}, "fetch rows"),
+    ({"sharding": de.Replicated(), "exchange": de.Exchange(mode="immediate")}, "lookups are local"),
     ({"missing": "error"}, "missing must be 'initial' or 'zeros'"),
     ({"exchange": de.Exchange(mode="later")}, "Exchange.mode must be 'deferred' or 'immediate'"),
     ({"exchange": de.Exchange(dtype=torch.half)}, "Exchange.dtype must be"),
@@ -127,8 +136,27 @@ def test_module_options(options):
 
 def test_mistakes_of_habit_from_torch():
     embedding = de.Embedding(de.Table("items", 4))
-    assert "takes a de.Table" in error_of(de.Embedding, 1000)
+    assert "takes a de.Table" in error_of(de.Embedding, 1000, 16)
     assert "pass the model itself" in error_of(de.EmbeddingOptimizer, embedding.parameters())
     assert "has no de.Table" in error_of(de.EmbeddingOptimizer, torch.nn.Linear(1, 1))
     assert "'items': lr must be at least 0" in error_of(de.EmbeddingOptimizer, embedding, lr=-1)
     assert "'items': it cannot move to meta" in error_of(embedding.to, "meta")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_what_would_lose_the_rows_is_refused():
+    _, embedding, optimizer = zero_table(name="items")
+    for trace in (
+        torch.jit.trace,
+        torch.export.export,
+        lambda module, args: make_fx(module)(*args),
+    ):
+        assert "'items': a lookup cannot be traced" in error_of(trace, embedding, (THREE,))
+    assert "'items': ids are fake" in error_of(embedding, FakeTensorMode().from_tensor(THREE))
+    assert "'items': it cannot be pickled" in error_of(pickle.dumps, embedding)
+    assert "cannot be copied" in error_of(copy.deepcopy, optimizer)
+
+
+def test_numpy_integers_are_integers():
+    table = de.Table("t", np.int64(2), seed=np.int32(1), capacity=np.int64(5))
+    assert torch.equal(table.read(THREE), de.Table("t", 2, seed=1).read(THREE))

@@ -155,3 +155,24 @@ def test_failing_to_allocate_changes_nothing_and_may_be_tried_again(ranks, opera
         assert "table 't': no memory to grow" in message
         assert before == (20, [-1] * 20 + [0] * 2980)
         assert (rows, values) == (3000, [-2 if operation == "step" else -1, -1])
+
+
+def test_a_frozen_tables_keys_do_not_expire():
+    table, embedding, optimizer = zero_table(eviction=de.TTL(2))
+    train(embedding, optimizer, 1)
+    embedding.requires_grad_(False)
+    for _ in range(5):
+        optimizer.step()
+    assert table.num_rows() == 1
+
+
+def test_written_rows_may_bring_their_timestamps():
+    table, *parts = zero_table(eviction=de.TTL(100))
+    table.write(ids(1, 2), torch.ones(2, 2), scores=ids(10**9 - 100, 10**9 - 99))
+    train(*parts, 3, scores=ids(10**9))
+    assert table.contains(ids(1, 2, 3)).tolist() == [False, True, True]
+
+
+def test_a_row_that_its_type_cannot_hold_is_refused():
+    table = de.Table("t", 1, storage=de.Storage(dtype=torch.half))
+    assert "too large for torch.float16" in error_of(table.write, ids(1), torch.tensor([[1e5]]))

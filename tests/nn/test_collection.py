@@ -69,3 +69,12 @@ def test_equal_names_with_other_options_or_other_rows_are_refused():
         table.write(ids(1), torch.ones(1, 1))
     with pytest.raises(de.TableError, match="'t': two tables of this name are in use apart"):
         collect(*tables)
+
+
+def test_freezing_one_namesake_freezes_the_table():
+    first, second = de.Table("t", 1), de.Table("t", 1).requires_grad_(False)
+    collection = de.EmbeddingCollection({"a": de.Embedding(first), "b": de.Embedding(second)})
+    assert "a" in collection and list(collection) == ["a", "b"]
+    assert not collection({"a": ids(1)})["a"].requires_grad
+    collection["b"].requires_grad_(True)
+    assert collection({"a": ids(1)})["a"].requires_grad

@@ -53,3 +53,15 @@ def _unsharded():
 def test_on_several_ranks_the_first_lookup_raises(ranks):
     for message in ranks(2).run(_unsharded):
         assert "'items': it is not sharded" in message and "de.EmbeddingOptimizer" in message
+
+
+def test_a_warm_up_before_a_resume_is_forgotten():
+    model = make_model()
+    optimizer = de.EmbeddingOptimizer(model)
+    optimizer.step()
+    state, optimizer = optimizer.state_dict(), de.EmbeddingOptimizer(model)
+    model(ids(1)).sum().backward()
+    optimizer.zero_grad()
+    optimizer.load_state_dict(state)
+    optimizer.step()
+    assert error_of(train, model, unstepped.PATIENCE_IN_STEPS + 1) is None

@@ -6,6 +6,8 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import megatron_dynemb as de
+from megatron_dynemb.parallel import working_set
+from megatron_dynemb.store import memory
 from tests import workload
 from tests.probes import error_of, first_column, ids, zero_table
 
@@ -124,3 +126,50 @@ def test_a_recomputed_lookup_counts_once(ranks, reentrant, tensor_input):
 def test_a_recomputed_region_of_ids_alone_raises(ranks):
     for message in ranks(2).run(_recompute, True, False):
         assert "'t': it was looked up in a recomputed" in message
+
+
+def test_zero_grad_on_an_ancestor_skips_a_bad_batch():
+    table, embedding, optimizer = zero_table()
+    (embedding(ids(1, 2)) * torch.nan).sum().backward()
+    torch.nn.Sequential(embedding).zero_grad()
+    embedding(ids(1)).sum().backward()
+    optimizer.step()
+    assert (table.num_rows(), first_column(table, 1)) == (1, [-1])
+
+
+def test_a_lookup_without_grad_inside_a_recomputed_region_owes_no_backward():
+    table, embedding, optimizer = zero_table()
+
+    def region(scale):
+        with torch.no_grad():
+            negatives = embedding(ids(2))
+        return (embedding(ids(1)) + negatives) * scale
+
+    checkpoint(region, torch.ones((), requires_grad=True), use_reentrant=True).sum().backward()
+    optimizer.step()
+    assert first_column(table, 1, 2) == [-1, 0]
+
+
+def _no_memory_for_arriving_gradients():
+    table, embedding, optimizer = zero_table()
+    keys = torch.arange(1000 * dist.get_rank())
+    embedding(keys).sum().backward()
+
+    def greedy(size, dtype):
+        return memory.allocate(2**60, dtype)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if dist.get_rank() == 0:
+            patch.setattr(working_set, "allocate", greedy)
+        de.finalize_embedding_grads(embedding)
+    messages, rows = [error_of(optimizer.step) for _ in range(2)], table.num_rows()
+    optimizer.zero_grad()
+    embedding(keys).sum().backward()
+    optimizer.step()
+    return messages, rows, table.num_rows()
+
+
+def test_a_gradient_that_could_not_be_stored_stops_the_step_on_all_ranks(ranks):
+    for messages, before, after in ranks(2).run(_no_memory_for_arriving_gradients):
+        assert all("'t': part of its gradient was lost" in message for message in messages)
+        assert (before, after) == (0, 1000)

@@ -3,10 +3,11 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 
 import megatron_dynemb as de
 from tests import workload
-from tests.probes import first_column, ids, zero_table
+from tests.probes import error_of, first_column, ids, zero_table
 
 
 @pytest.mark.parametrize("microbatches", [1, 4])
@@ -57,9 +58,13 @@ def test_ranks_with_no_ids_and_ranks_that_own_none(ranks):
 
 def _sharded_in_halves():
     groups = [dist.new_group([0]), dist.new_group([1, 2])]
-    table = de.Table("t", 1, init=de.Constant(), optimizer=de.SGD(lr=1))
+    table = de.Table(
+        f"of group {dist.get_rank() > 0}", 1, init=de.Constant(), optimizer=de.SGD(lr=1)
+    )
     embedding = de.Embedding(table)
     de.shard(embedding, groups[dist.get_rank() > 0])
+    wrapped = nn.parallel.DistributedDataParallel(nn.Sequential(embedding, nn.Linear(1, 1)))
+    assert "while DDP keeps one dense model" in error_of(de.EmbeddingOptimizer, wrapped)
     optimizer = de.EmbeddingOptimizer(embedding)
     (embedding(torch.arange(50)).sum() * (dist.get_rank() + 1)).backward()
     optimizer.step()

@@ -64,6 +64,7 @@ def test_the_working_set_stays_within_its_bound_and_one_lookup(ranks):
     unbounded, bounded = (ranks(2).run(_peak, each)[0] for each in (None, bound))
     assert unbounded > 2000 * 64 * 4 * 2
     assert bound < bounded <= bound + unbounded / 20
+    assert ranks(2).run(_peak, 0)[0] <= unbounded / 19  # one lookup, and no slot of the next
 
 
 def _weights_after_freeing():

@@ -43,3 +43,17 @@ def _misuse(action):
 def test_a_rank_that_has_joined_raises_with_the_others(ranks, action, text):
     for message in ranks(2).run(_misuse, action):
         assert text in message
+
+
+def _own_exception():
+    _, embedding, _ = zero_table()
+    try:
+        with de.join(embedding):
+            embedding(ids(1)) if dist.get_rank() == 0 else {}["batch"]
+    except (de.TableError, KeyError) as error:
+        return repr(error)
+
+
+def test_an_exception_in_the_block_reaches_the_others(ranks):
+    other, own = ranks(2).run(_own_exception)
+    assert own == "KeyError('batch')" and own in other and "(on rank 1)" in other

@@ -74,3 +74,13 @@ def test_a_lost_rank_ends_the_others_within_the_groups_timeout(how):
         message, _ = pair.run(_lose_rank_one, how, may_die=[1], timeout=60)
     assert "lookup of table 't': another rank has died or never arrived" in message
     assert how == "dies" or "Timed out" in message
+
+
+def _model_and_its_copy():
+    models = [zero_table()[1] for _ in range(2)]
+    return error_of(models[dist.get_rank()], torch.arange(10))
+
+
+def test_tables_of_one_name_in_different_models(ranks):
+    for message in ranks(2).run(_model_and_its_copy):
+        assert "all reached lookup of table 't', but in different models" in message
