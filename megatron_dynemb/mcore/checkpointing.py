@@ -93,7 +93,7 @@ def load(
     with without_any_table():
         for index, module in enumerate(_modules(model)):
             module.load_state_dict(dense.get(f"model{index}", {}))
-        if chain is not None:
+        if chain is not None and not chain.is_stub_optimizer:
             chain.load_state_dict(dense.get("optimizer", {}))
     verified.apply()
     # Last, since Megatron's scheduler sets the rates from the groups that were just restored.
@@ -140,6 +140,7 @@ def _modules(model: Model) -> list[Any]:
 
 
 def _dense_state(model: Model, optimizer: Any, *, is_loading: bool) -> dict[str, Any]:
+    _gather_parameters(model, optimizer)
     options = {"metadata": dict(_METADATA)}
     with without_any_table():
         modules = enumerate(_modules(model))
@@ -147,6 +148,14 @@ def _dense_state(model: Model, optimizer: Any, *, is_loading: bool) -> dict[str,
         if optimizer is not None and not optimizer.is_stub_optimizer:
             state["optimizer"] = optimizer.sharded_state_dict(state, is_loading, **options)
     return state
+
+
+def _gather_parameters(model: Model, optimizer: Any) -> None:
+    """With `overlap_param_gather`, other ranks' updates arrive only in the next forward."""
+    given = [model] if isinstance(model, nn.Module) else model
+    for chunk in dict.fromkeys([*given, *getattr(optimizer, "model_chunks", ())]):
+        if getattr(getattr(chunk, "ddp_config", None), "overlap_param_gather", False):
+            chunk.start_param_sync(force_sync=True)
 
 
 def _share(names: Sequence[str]) -> Sequence[str]:

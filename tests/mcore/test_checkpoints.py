@@ -26,6 +26,7 @@ TIED = ITEMS, Feature("items", 3), TAGS
 BOUNDS = {"capacity": 150, "eviction": de.LFU(), "admission": de.MinFrequency(2)}
 TABLES = {"items": BOUNDS, ODD_NAME: {"optimizer": de.SGD(lr=2.0)}}
 PLAIN = {"use_distributed_optimizer": False}
+OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True}
 METADATA = {"distrib_optim_sharding_type": "fully_reshardable", "chained_optim_avoid_prefix": True}
 needs_async_save = pytest.mark.skipif(
     not getattr(torch_strategies, "HAVE_NVRX", True),
@@ -119,7 +120,7 @@ class Saving(Job):
         return self
 
     def snapshot(self):
-        weights = {name: weight.tolist() for name, (weight, _) in self.weights.items()}
+        weights = {name: w.tolist() for name, (w, _) in self.result().weights.items()}
         return self.groups.pp.rank(), snapshot(torch.nn.ModuleList(self.modules)), weights
 
 
@@ -160,6 +161,7 @@ def stop_and_resume(case, route, path):
         pytest.param("async", case_of(pp=2, chunks=2), marks=needs_async_save),
         ("fully_parallel", case_of(dp=2)),
         ("streaming", case_of(dp=2, ddp={}, dtype=torch.bfloat16)),
+        ("streaming", case_of(dp=2, ddp=OVERLAP, dtype=torch.bfloat16)),
         ("streaming", case_of(pp=2, chunks=2)),
         ("streaming", case_of(pp=2, features=(ITEMS,), dense_layers=(0, 1))),
     ],
