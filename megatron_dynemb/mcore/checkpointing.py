@@ -152,7 +152,7 @@ def _dense_state(model: Model, optimizer: Any, *, is_loading: bool) -> dict[str,
 
 def _gather_parameters(model: Model, optimizer: Any) -> None:
     """With `overlap_param_gather`, other ranks' updates arrive only in the next forward."""
-    given = [model] if isinstance(model, nn.Module) else model
+    given: Any = [model] if isinstance(model, nn.Module) else model
     for chunk in dict.fromkeys([*given, *getattr(optimizer, "model_chunks", ())]):
         if getattr(getattr(chunk, "ddp_config", None), "overlap_param_gather", False):
             chunk.start_param_sync(force_sync=True)
