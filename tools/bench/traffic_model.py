@@ -201,7 +201,7 @@ def main() -> None:
         "replicated": de.Replicated(),
         "exact 2D, groups of 64": de.RowWise(group_size=64),
         "averaged 2D, groups of 64": de.RowWise(group_size=64, sync=de.Average()),
-        "the same, every 16 steps": de.RowWise(group_size=64, sync=de.Average(16)),
+        "averaged 2D, groups of 64, every 16": de.RowWise(group_size=64, sync=de.Average(16)),
         "averaged 2D, groups of 8, every 16": de.RowWise(group_size=8, sync=de.Average(16)),
     }
     lines = []
