@@ -50,7 +50,7 @@ void accumulate(const Features& features, const std::vector<const float*>& grads
 void weight_gradients(const Features& features, int64_t job, const float* grad, float* out,
                       int threads);
 
-// ---- exchange.cpp: messages between ranks ----
+// ---- fetch.cpp and gradients.cpp: messages between ranks ----
 //
 // A message holds one segment for each rank and set, in that order. `counts` is [world, sets],
 // and `order` lists the slots of all segments.

@@ -7,7 +7,8 @@ from megatron_dynemb.nn.model import finalize_embedding_grads, join, shard
 from megatron_dynemb.nn.modules import Embedding, EmbeddingBag
 from megatron_dynemb.nn.optimizer import EmbeddingOptimizer
 from megatron_dynemb.nn.state_dicts import without_tables
-from megatron_dynemb.nn.table import Table, TableStats
+from megatron_dynemb.nn.stats import TableStats
+from megatron_dynemb.nn.table import Table
 
 __all__ = [
     "Embedding",

@@ -9,7 +9,7 @@ from megatron_dynemb.errors import TableError
 from megatron_dynemb.nn import calls
 from megatron_dynemb.nn.inputs import Jagged
 from megatron_dynemb.nn.modules import Embedding, EmbeddingBag
-from megatron_dynemb.nn.table import unify
+from megatron_dynemb.nn.namesakes import unify
 
 Features = Mapping[str, Tensor | Jagged]
 

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import nn
 
 from megatron_dynemb.errors import TableError, table_error
-from megatron_dynemb.nn.table import Table, unify
+from megatron_dynemb.nn.namesakes import unify
+from megatron_dynemb.nn.table import Table
 from megatron_dynemb.parallel import averaging, binding, fetch, gradients
 from megatron_dynemb.parallel.channel import Channel, in_words
 from megatron_dynemb.parallel.placement import Site

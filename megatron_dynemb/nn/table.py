@@ -1,8 +1,8 @@
 """The table that users make, share between modules, and read or write by key."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import torch
@@ -23,35 +23,11 @@ from megatron_dynemb.config import (
 )
 from megatron_dynemb.errors import table_error
 from megatron_dynemb.nn import ancestors, inputs, state_dicts, unstepped
+from megatron_dynemb.nn.stats import TableStats, measure
 from megatron_dynemb.parallel import access, averaging, restoring
 from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
 
 _BATCH_BYTES = 32 << 20
-
-
-@dataclass(frozen=True, kw_only=True)
-class TableStats:
-    """The size of a table, and running totals since it was made."""
-
-    rows: int
-    bytes: int
-    """Allocated for the index, keys, rows and optimizer state."""
-    hits: int
-    """Keys that a step counted and had stored already. Like the next three, once for each step."""
-    inserts: int
-    evictions: int
-    refusals: int
-    """Keys whose gradient was dropped because they were not admitted yet."""
-    forgotten_counts: int
-    """Admission counters that were dropped to make room for others."""
-    ids: int
-    """Looked up in training."""
-    distinct_ids: int
-    """Those of `ids` that were new to their step on their rank. Only these are fetched."""
-    bytes_sent: int
-    """Keys, rows and gradients that lookups and exchanges sent to other ranks."""
-    working_set_peak_bytes: int
-    """The most that a step has kept on one rank."""
 
 
 class Table(nn.Module):
@@ -192,18 +168,7 @@ class Table(nn.Module):
 
     def stats(self, *, local: bool = False) -> TableStats:
         """Totals over the ranks, which is collective, or with `local` this rank's own."""
-        table = self._sharded
-        table.note_peak()
-        size = table.shard.nbytes + (0 if table.candidates is None else table.candidates.nbytes)
-        totals = {"rows": table.counted_rows, "bytes": size, **asdict(table.counters)}
-        if not local:
-            channel = table.placement.channel
-            peak = totals.pop("working_set_peak_bytes")
-            peaks = [peak * (rank == channel.rank) for rank in range(channel.size)]
-            sums = channel.sum(describe("stats", [table]), [*totals.values(), *peaks], torch.int64)
-            peak = max(sums[len(totals) :])
-            totals = dict(zip(totals, sums, strict=False), working_set_peak_bytes=peak)
-        return TableStats(**totals)
+        return measure(self._sharded, local=local)
 
     def local_rows(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Copies of this rank's `(keys, rows)`, in batches and in no order. Sends nothing."""
@@ -302,26 +267,3 @@ class Table(nn.Module):
         if not self.requires_grad:
             parts.append("frozen")
         return ", ".join(parts)
-
-
-def unify(tables: Iterable[Table]) -> list[Table]:
-    """Makes tables with equal names one table. Returns one for each name, sorted by name."""
-    by_name: dict[str, list[Table]] = {}
-    for table in tables:
-        by_name.setdefault(table.name, []).append(table)
-    for name, namesakes in by_name.items():
-        states = list(dict.fromkeys(table._sharded for table in namesakes))
-        for state in states[1:]:
-            if differences := states[0].spec.differences(state.spec):
-                raise table_error(name, f"it is defined twice, with {differences}")
-        hook = next(filter(None, (state.all_reduce_hook for state in states)), None)
-        used = [s for s in states if s.bound is not None or len(s.shard) or s.has_gradient]
-        if len(used) > 1:
-            advice = "two tables of this name are in use apart; share one object, or rename one"
-            raise table_error(name, advice)
-        frozen = any(state.frozen for state in states)  # as a shared parameter would be
-        for table in namesakes:
-            table._sharded = (used or states)[0]
-            table._sharded.frozen = frozen
-            table._sharded.all_reduce_hook = table._sharded.all_reduce_hook or hook
-    return [by_name[name][0] for name in sorted(by_name)]

@@ -1,0 +1,139 @@
+// Kernels that move gradients into messages, and add those that arrive.
+#include "cpu/kernels.h"
+#include "cpu/launch.h"
+#include "cpu/rows.h"
+#include "cpu/segments.h"
+
+namespace dynemb::cpu {
+namespace {
+
+template <class Element>
+void add_records(const WorkingSet set, const int32_t* slots, const char* records, Range r) {
+  const int64_t dim = set.shard->dim;
+  const GradientRecord layout(set, dim, sizeof(Element) == 2);
+  for (int64_t i = r.begin; i < r.end; ++i) {
+    prefetch(set.sums + slots[std::min(i + kAhead, r.end - 1)] * dim, dim * 4);
+    const char* record = records + i * layout.bytes;
+    const auto* fields = reinterpret_cast<const int64_t*>(record);
+    const auto* row = reinterpret_cast<const Element*>(record + layout.row_offset);
+    const int64_t score = set.scores ? fields[GradientRecord::kScore] : kNoScore;
+    add_gradient(set, slots[i], fields[GradientRecord::kCountedUses], score, dim,
+                 [&](int64_t c) { return to_float(row[c]); });
+  }
+}
+
+// The part of a gradient row that goes to one rank.
+struct Columns {
+  int64_t begin, count;
+
+  Columns(const Shard& shard, int rank)
+      : begin(shard.spread.columns_begin(rank, shard.dim)),
+        count(shard.spread.columns_end(rank, shard.dim) - begin) {}
+};
+
+std::vector<int64_t> record_starts(const Sets& sets, const std::vector<bool>& bfloat16, int world,
+                                   const int64_t* counts) {
+  return segment_starts(sets.size(), world, counts, [&](int rank, int64_t t) {
+    return GradientRecord(*sets[t], Columns(*sets[t]->shard, rank).count, bfloat16[t]).bytes;
+  });
+}
+
+}  // namespace
+
+void route_gradients(const Sets& sets, const std::vector<bool>& keep_own, int world,
+                     int64_t* counts, int32_t* order) {
+  sort_by_rank(
+      sets, world, counts, [](const WorkingSet&) { return 0; },
+      [&](int64_t t, int64_t slot, const auto& to) {
+        const WorkingSet& set = *sets[t];
+        if (set.uses[slot] != 0)
+          for_each_holder(set.shard->spread, set.keys[slot], keep_own[t], to);
+      },
+      [&](int64_t at, const WorkingSet&, int64_t slot) { order[at] = static_cast<int32_t>(slot); });
+}
+
+void list_gradients(const Sets& sets, int64_t* counts, int32_t* order) {
+  for (const WorkingSet* set : sets) {
+    const int32_t* begin = order;
+    for (int32_t slot = 0; slot < set->size; ++slot) {
+      if (set->uses[slot] != 0) *order++ = slot;
+    }
+    *counts++ = order - begin;
+  }
+}
+
+void pack(const Sets& sets, const std::vector<bool>& bfloat16, int world, const int64_t* starts,
+          const int64_t* counts, const int32_t* order, char* message, int threads) {
+  const int64_t tables = sets.size();
+  const auto offsets = record_starts(sets, bfloat16, world, counts);
+  segment_ranges(world * tables, counts).run(threads, [&](Range r) {
+    const int64_t t = r.job % tables;
+    const WorkingSet set = *sets[t];
+    const int32_t* slots = order + starts[r.job];
+    const bool narrow = bfloat16[t];
+    const Columns columns(*set.shard, static_cast<int>(r.job / tables));
+    const GradientRecord layout(set, columns.count, narrow);
+    const auto sum_of = [&](int64_t i) {
+      return set.sums + slots[i] * set.shard->dim + columns.begin;
+    };
+    run_at_width(columns.count, [&](int64_t dim) {
+      for (int64_t i = r.begin; i < r.end; ++i) {
+        prefetch(sum_of(std::min(i + kAhead, r.end - 1)), dim * 4);
+        char* record = message + offsets[r.job] + i * layout.bytes;
+        auto* fields = reinterpret_cast<int64_t*>(record);
+        fields[GradientRecord::kKey] = set.keys[slots[i]];
+        fields[GradientRecord::kCountedUses] = set.uses[slots[i]] - 1;
+        if (set.scores) fields[GradientRecord::kScore] = set.scores[slots[i]];
+        char* row = record + layout.row_offset;
+        const float* sum = sum_of(i);
+        if (narrow) {
+          copy_row(reinterpret_cast<BFloat16*>(row), sum, dim);
+        } else {
+          copy_row(reinterpret_cast<float*>(row), sum, dim);
+        }
+      }
+    });
+  });
+  // Afterwards, since a slot may be in several segments.
+  for (int64_t segment = 0; segment < world * tables; ++segment) {
+    int64_t* uses = sets[segment % tables]->uses;
+    for (int64_t i = 0; i < counts[segment]; ++i) uses[order[starts[segment] + i]] = 0;
+  }
+}
+
+void merge(const Sets& sets, const std::vector<bool>& bfloat16, int world, const int64_t* counts,
+           const char* message, int threads) {
+  const int64_t tables = sets.size();
+  const auto offsets = record_starts(sets, bfloat16, world, counts);
+  const auto starts = segment_starts(tables, world, counts, [](int, int64_t) { return 1; });
+  std::vector<int32_t> slots(starts.back());
+  for_each_task(tables, threads_for(slots.size(), threads), [&](int64_t t) {
+    const int64_t record_bytes = GradientRecord(*sets[t], sets[t]->shard->dim, bfloat16[t]).bytes;
+    for (int64_t segment = t; segment < world * tables; segment += tables) {
+      const char* records = message + offsets[segment];
+      assign_each(
+          *sets[t], counts[segment],
+          [&](int64_t i) {
+            return reinterpret_cast<const int64_t*>(records +
+                                                    i * record_bytes)[GradientRecord::kKey];
+          },
+          [&](int64_t i, int32_t slot) { slots[starts[segment] + i] = slot; });
+    }
+  });
+  // One rank sends a key once, so its records can be added in parallel.
+  for (int64_t first = 0; first < world * tables; first += tables) {
+    segment_ranges(tables, counts + first).run(threads, [&](Range r) {
+      const int32_t* targets = slots.data() + starts[first + r.job];
+      const char* records = message + offsets[first + r.job];
+      run_vectorised([&] {
+        if (bfloat16[r.job]) {
+          add_records<BFloat16>(*sets[r.job], targets, records, r);
+        } else {
+          add_records<float>(*sets[r.job], targets, records, r);
+        }
+      });
+    });
+  }
+}
+
+}  // namespace dynemb::cpu

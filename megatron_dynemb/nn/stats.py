@@ -1,0 +1,47 @@
+"""What `Table.stats` reports."""
+
+from dataclasses import asdict, dataclass
+
+import torch
+
+from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableStats:
+    """The size of a table, and running totals since it was made."""
+
+    rows: int
+    bytes: int
+    """Allocated for the index, keys, rows and optimizer state."""
+    hits: int
+    """Keys that a step counted and had stored already. Like the next three, once for each step."""
+    inserts: int
+    evictions: int
+    refusals: int
+    """Keys whose gradient was dropped because they were not admitted yet."""
+    forgotten_counts: int
+    """Admission counters that were dropped to make room for others."""
+    ids: int
+    """Looked up in training."""
+    distinct_ids: int
+    """Those of `ids` that were new to their step on their rank. Only these are fetched."""
+    bytes_sent: int
+    """Keys, rows and gradients that lookups and exchanges sent to other ranks."""
+    working_set_peak_bytes: int
+    """The most that a step has kept on one rank."""
+
+
+def measure(table: ShardedTable, *, local: bool) -> TableStats:
+    """Collective over the shard group, unless `local`."""
+    table.note_peak()
+    size = table.shard.nbytes + (0 if table.candidates is None else table.candidates.nbytes)
+    totals = {"rows": table.counted_rows, "bytes": size, **asdict(table.counters)}
+    if not local:
+        channel = table.placement.channel
+        peak = totals.pop("working_set_peak_bytes")
+        peaks = [peak * (rank == channel.rank) for rank in range(channel.size)]
+        sums = channel.sum(describe("stats", [table]), [*totals.values(), *peaks], torch.int64)
+        peak = max(sums[len(totals) :])
+        totals = dict(zip(totals, sums, strict=False), working_set_peak_bytes=peak)
+    return TableStats(**totals)
