@@ -181,6 +181,10 @@ def train(layout, timers=None, step=forward_step):
     ddp = DistributedDataParallelConfig(**layout.ddp)
     virtual = config.virtual_pipeline_model_parallel_size
     parallel_state.destroy_model_parallel()
+    # Megatron only forgets most of its groups, and each has a thread that polls.
+    for group in list(dist.distributed_c10d._world.pg_map):
+        if group is not dist.group.WORLD:
+            dist.destroy_process_group(group)
     parallel_state.initialize_model_parallel(
         config.tensor_model_parallel_size,
         config.pipeline_model_parallel_size,
