@@ -24,6 +24,7 @@ lint: setup
 bench: .venv-bench/.installed
 	.venv-bench/bin/python -m tools.bench.speed
 	.venv-bench/bin/python -m tools.bench.memory
+	.venv-bench/bin/python -m tools.bench.traffic
 
 test-megatron-0.21: .venv-megatron-0.21/.installed
 	.venv-megatron-0.21/bin/python -m pytest tests/mcore

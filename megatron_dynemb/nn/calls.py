@@ -23,10 +23,10 @@ class Use(NamedTuple):
 
     counted: bool = True
     scores: Tensor | None = None
-    whole: bool = True  # False for a prefetch, which has the ids alone
+    ahead: bool = False  # a prefetch, which checks these like the call but needs only the ids
 
 
-PLAIN, AHEAD = Use(), Use(whole=False)
+PLAIN = Use()
 
 
 class Call(NamedTuple):

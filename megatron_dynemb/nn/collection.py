@@ -68,23 +68,31 @@ class EmbeddingCollection(nn.Module):
             for (feature, input), rows in zip(given.items(), outputs, strict=True)
         }
 
-    def prefetch(self, features: Features | Any, *, next_step: bool = False) -> None:
+    def prefetch(
+        self,
+        features: Features | Any,
+        *,
+        count: bool | Mapping[str, bool] = True,
+        scores: Mapping[str, Tensor] | None = None,
+        next_step: bool = False,
+    ) -> None:
         """Starts fetching the rows of a later call in this step, or in the next. Collective."""
-        calls.prefetch(
-            self._tables,
-            lambda: self._check(features, {}, dict.fromkeys(self._positions, calls.AHEAD)),
-            next_step,
-        )
 
-    def _uses(self, count: Any, scores: Any) -> dict[str, calls.Use]:
-        if count is True and scores is None:
+        def check() -> list[calls.Call]:
+            return self._check(features, {}, self._uses(count, scores, ahead=True))
+
+        calls.prefetch(self._tables, check, next_step)
+
+    def _uses(self, count: Any, scores: Any, ahead: bool = False) -> dict[str, calls.Use]:
+        if count is True and scores is None and not ahead:
             return {}
         counts = count if isinstance(count, Mapping) else dict.fromkeys(self._positions, count)
         if not isinstance(scores := {} if scores is None else scores, Mapping):
             raise self._error(f"takes scores as a dict by feature, not a {type(scores).__name__}")
         self._check_names([*counts, *scores])
         return {
-            name: calls.Use(counts.get(name, True), scores.get(name)) for name in self._positions
+            name: calls.Use(counts.get(name, True), scores.get(name), ahead)
+            for name in self._positions
         }
 
     def _check_names(self, names: Iterable[str]) -> None:

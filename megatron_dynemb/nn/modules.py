@@ -70,7 +70,7 @@ class TableModule(nn.Module):
             raise input_error(sharded, query.feature, problem)
         scores = None
         if use.scores is not None or use.counted is not True or sharded.spec.eviction is not None:
-            scores = inputs.scores(query, use.counted, use.scores, needed=trains and use.whole)
+            scores = inputs.scores(query, use.counted, use.scores, needed=trains and not use.ahead)
         split = self.tp_input == "split"
         query = Query(
             *query[:6],
@@ -139,9 +139,17 @@ class Embedding(TableModule):
         (rows,) = calls.look_up([self.table], lambda: [self._check(None, use, input)])
         return self._result(input, rows)
 
-    def prefetch(self, input: Tensor | Jagged, *, next_step: bool = False) -> None:
+    def prefetch(
+        self,
+        input: Tensor | Jagged,
+        *,
+        count: bool = True,
+        scores: Tensor | None = None,
+        next_step: bool = False,
+    ) -> None:
         """Starts fetching the rows of a later call in this step, or in the next. Collective."""
-        calls.prefetch([self.table], lambda: [self._check(None, calls.AHEAD, input)], next_step)
+        use = calls.Use(count, scores, ahead=True)
+        calls.prefetch([self.table], lambda: [self._check(None, use, input)], next_step)
 
     def _check(self, feature: str | None, use: calls.Use, input: Tensor | Jagged) -> calls.Call:
         table = self.table
@@ -214,10 +222,12 @@ class EmbeddingBag(TableModule):
         offsets: Tensor | None = None,
         per_sample_weights: Tensor | None = None,
         *,
+        count: bool = True,
+        scores: Tensor | None = None,
         next_step: bool = False,
     ) -> None:
         """Starts fetching the rows of a later call in this step, or in the next. Collective."""
-        arguments = None, calls.AHEAD, input, offsets, per_sample_weights
+        arguments = None, calls.Use(count, scores, ahead=True), input, offsets, per_sample_weights
         calls.prefetch([self.table], lambda: [self._check(*arguments)], next_step)
 
     def _check(

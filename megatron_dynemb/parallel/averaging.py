@@ -19,6 +19,7 @@ from megatron_dynemb.parallel.channel import Channel, Transfer
 from megatron_dynemb.parallel.sharded_table import ShardedTable, by_channel, describe, on_all_ranks
 from megatron_dynemb.store import allocate
 
+_WHAT = "a sync of replicas"  # without names, since tied stages may have different tables
 _KEY, _USES, _HELD, _SCORE = range(4)  # what a replica says of a key
 
 
@@ -62,7 +63,7 @@ def sync_now(tables: Sequence[ShardedTable]) -> None:
             advice = "call the optimizer's step() or zero_grad() first"
             raise table_error(table.name, f"its replicas cannot sync in mid-step; {advice}")
 
-    on_all_ranks(describe("sync", tables), tables, check)
+    on_all_ranks(_WHAT, tables, check)
     for table in tables:
         table.end_working_set()
     finish(tables)
@@ -79,7 +80,7 @@ def _start(tables: Sequence[ShardedTable]) -> None:
     def reserve(table: ShardedTable) -> None:
         table.shard.reserve_for(syncs[table].rows["keys"])
 
-    on_all_ranks("a sync of replicas", tables, reserve)
+    on_all_ranks(_WHAT, tables, reserve)
     for peers, group in groups:
         by_hook: dict[Any, list[ShardedTable]] = {}
         for table in group:
@@ -155,7 +156,7 @@ class _Mean:
 
     def __init__(self, peers: Channel, flat: Tensor) -> None:
         work = dist.all_reduce(flat, group=peers.bulk_group, async_op=True)
-        self._transfer, self._size = Transfer(flat, work, what="a sync of replicas"), peers.size
+        self._transfer, self._size = Transfer(flat, work, what=_WHAT), peers.size
 
     def wait(self) -> None:
         self._transfer.wait().div_(self._size)

@@ -75,6 +75,7 @@ def test_a_collection_takes_count_and_scores_by_feature():
     )
     features = {"seen": ids(1, 1), "negative": ids(2)}
     collection.prefetch(features)
+    assert "must have shape" in error_of(collection.prefetch, features, scores={"seen": ids(1)})
     outputs = collection(features, count={"negative": False}, scores={"seen": ids(-9, -7)})
     sum(output.sum() for output in outputs.values()).backward()
     optimizer.step()

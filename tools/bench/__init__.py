@@ -1,1 +1,1 @@
-"""Benchmarks: `python -m tools.bench.speed` and `python -m tools.bench.memory`."""
+"""Benchmarks: `python -m tools.bench.speed`, and likewise `memory` and `traffic`."""
