@@ -42,18 +42,16 @@ def export(
     shares = job.each("de.export", lambda: _prepare(model, path, since, dtype))
     what = f"exporting to {os.fspath(path)!r} (since={since!r}, dtype={dtype})"
     by_table = {share.table: share for share in shares}
-    mine = {t.name: by_table[t] for t in job.each(what, lambda: saving.speakers([*by_table]))}
-    holders = job.gather(
-        what, lambda: {n: s.table.placement.channel.ranks for n, s in mine.items()}
-    )
+    mine = job.each(what, lambda: saving.speakers([*by_table]))
+    holders = job.gather(what, lambda: {t.name: t.placement.channel.ranks for t in mine})
     if not (names := saving._names(holders)):
         raise TableError("de.export got a model that has no de.Table on any rank")
 
     data = Path(path) / job.first(what, lambda: export_format.begin(Path(path), since).name)
     try:
         job.each(what, lambda: [share.table.shard.track_changes() for share in shares])
-        written = job.gather(
-            what, lambda: {name: s.write(data, names.index(name)) for name, s in mine.items()}
+        written = saving.write_all(
+            what, mine, lambda table: by_table[table].write(data, names.index(table.name))
         )
         token = job.first(what, lambda: _commit(data, since, names, written))
     except Exception:

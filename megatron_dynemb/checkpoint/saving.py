@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -16,6 +16,8 @@ from megatron_dynemb.errors import table_error
 from megatron_dynemb.parallel import averaging, contents
 from megatron_dynemb.parallel.saved_table import SECTIONS, Records
 from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
+
+T = TypeVar("T")
 
 Groups = Mapping[ShardedTable, dict[str, Any]]
 """The tables whose optimizer state is wanted, with their parameter groups."""
@@ -39,9 +41,7 @@ def save_tables(
     data = path / job.first(what, lambda: manifest.begin(path).name)
     try:
         more = write_more(data)
-        shares = job.gather(
-            what, lambda: {t.name: _write(t, names.index(t.name), groups, data) for t in mine}
-        )
+        shares = write_all(what, mine, lambda t: _write(t, names.index(t.name), groups, data))
 
         def commit() -> None:
             stored = [_joined([each[name] for each in shares if name in each]) for name in names]
@@ -58,11 +58,37 @@ def save_tables(
 def speakers(tables: Sequence[ShardedTable]) -> list[ShardedTable]:
     """Makes each table's copies equal, and returns the tables of which this rank has the first.
 
-    Column-wise tables lead, since writing them is collective and must not be cut short by another.
+    Column-wise tables lead, since writing them is collective and should not wait for another.
     """
     averaging.sync_now(tables)
     mine = [table for table in tables if table.placement.copy == 0]
     return sorted(mine, key=lambda table: not table.placement.spread.by_columns)
+
+
+def write_all(
+    what: str, tables: Sequence[ShardedTable], write: Callable[[ShardedTable], T]
+) -> list[dict[str, T]]:
+    """Each rank's results for its `speakers`. Collective over all ranks of the job.
+
+    A rank that has failed still takes part in the other column-wise tables: their groups may have
+    ranks that know nothing of the failure yet.
+    """
+
+    def write_mine() -> dict[str, T]:
+        written: dict[str, T] = {}
+        failure: Exception | None = None
+        for table in tables:
+            if failure is None or table.placement.spread.by_columns:
+                try:
+                    with contents.in_step(table, describe("writing", [table])):
+                        written[table.name] = write(table)
+                except Exception as error:
+                    failure = failure or error
+        if failure is not None:
+            raise failure
+        return written
+
+    return job.gather(what, write_mine)
 
 
 def write_section(
