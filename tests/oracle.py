@@ -104,7 +104,7 @@ class OracleTable(nn.Module):
 def stored_rows(table):
     """This rank's keys and rows of a `de.Table`, sorted."""
     empty = torch.empty(0, dtype=torch.int64), torch.empty(0, table.dim)
-    return merge_rows([empty, *table.local_rows()])
+    return merge_rows([*table.local_rows()] or [empty])
 
 
 def merge_rows(parts):

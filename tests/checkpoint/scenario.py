@@ -117,3 +117,46 @@ def without_optimizer(whole):
     for key in [key for key in kept if key[1] == "rows"]:
         kept[key] = [{n: v for n, v in record.items() if n != "state"} for record in kept[key]]
     return kept
+
+
+def shares(model):
+    """For each table, this rank's snapshot of it, and its place. The model may be a list."""
+    modules = nn.ModuleList(model) if isinstance(model, list) else model
+    tables = {m.name: m for m in modules.modules() if isinstance(m, de.Table)}
+    found = {}
+    for name, table in tables.items():
+        place, rule = table._sharded.placement, table._sharded.rule
+        found[name] = place.copy, (place.spread, rule), snapshot(table)
+    return found
+
+
+def whole_tables(ranks_shares):
+    """As `merged`, under any sharding. All copies of a table must be equal."""
+    whole = {}
+    for name in {name for each in ranks_shares for name in each}:
+        held = [each[name] for each in ranks_shares if name in each]
+        for copy in {copy for copy, _, _ in held}:
+            (spread, rule), group = held[0][1], [found for at, _, found in held if at == copy]
+            inserts = sum(found[name, "inserts"] for found in group)
+            if spread.by_columns:
+                group = _side_by_side(name, group, spread.ranks, rule)
+            for key, value in {**merged(group), (name, "inserts"): inserts}.items():
+                assert whole.setdefault(key, value) == value, key
+    return whole
+
+
+def _side_by_side(name, group, holders, rule):
+    """The snapshots of a column-wise table, as if its first part had every column."""
+    parts = [group[rank] for rank in holders]
+    assert not any(len(g[name, "rows"]["keys"]) for r, g in enumerate(group) if r not in holders)
+    planes = [dict(part[name, "rows"]) for part in parts]
+    rows = {}
+    if count := {de.Adam: 2, de.Adagrad: 1}.get(type(rule)):
+        moments = zip(*(each.pop("state").chunk(count, 1) for each in planes), strict=True)
+        rows["state"] = torch.cat([piece for moment in moments for piece in moment], 1)
+    rows["weights"] = torch.cat([each.pop("weights") for each in planes], 1)
+    common = [{**part, (name, "rows"): rest} for part, rest in zip(parts, planes, strict=True)]
+    first, *others = (merged([{**each, (name, "inserts"): 0}]) for each in common)
+    assert all(other == first for other in others)
+    assert all(each["keys"].equal(planes[0]["keys"]) for each in planes)
+    return [{**parts[0], (name, "rows"): planes[0] | rows}]
