@@ -165,7 +165,11 @@ class Channel:
             if not failed or problem is not None:
                 ranks_by_text[problem or doing].append(rank)
         if failed:
-            return "; ".join(f"{t} (on {_name(r)})" for t, r in ranks_by_text.items())
+            # An error that is passed on from another group names its ranks already.
+            texts = (
+                t if " (on rank" in t else f"{t} (on {_name(r)})" for t, r in ranks_by_text.items()
+            )
+            return "; ".join(texts)
         if len(ranks_by_text) == 1:
             return f"ranks disagree: all reached {what}, but in different models or copies"
         return (

@@ -89,9 +89,9 @@ class Placement:
         else:
             text = f"rows on {name_ranks(ranks)}"
         if self.replicas.size > 1:
-            text += f", replicated on {name_ranks(self.replicas.ranks)}"
+            text += f", one of {self.replicas.size} exact replicas"
         if self.peers.size > 1:
-            text += f", averaged over {name_ranks(self.peers.ranks)}"
+            text += f", one of {self.peers.size} replicas that average"
         return text
 
 

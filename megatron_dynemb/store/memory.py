@@ -1,5 +1,6 @@
 """Where the memory of shards, working sets and messages comes from."""
 
+import mmap
 import re
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from megatron_dynemb import kernels
 
 _HUGE_PAGE_BYTES = 2 << 20
+_MAPPED_BYTES = 1 << 20
 
 
 def allocate(size: int | tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -18,6 +20,24 @@ def allocate(size: int | tuple[int, ...], dtype: torch.dtype) -> Tensor:
         memory = torch.empty(size, dtype=dtype, device="cpu")
     if memory.nbytes >= _HUGE_PAGE_BYTES:
         kernels.shard.advise_huge_pages(memory)
+    return memory
+
+
+def allocate_for_table(size: tuple[int, int], dtype: torch.dtype) -> Tensor:
+    """As `allocate`, but large blocks go back to the system when they are freed.
+
+    malloc would keep the pages and indexes that a growing table has outgrown.
+    """
+    length = size[0] * size[1] * dtype.itemsize
+    if length < _MAPPED_BYTES:
+        return allocate(size, dtype)
+    try:
+        mapping = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"{length:,} bytes: {error.strerror}") from None
+    with torch.inference_mode(False):
+        memory = torch.frombuffer(mapping, dtype=dtype).view(size)
+    kernels.shard.advise_huge_pages(memory)
     return memory
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megatron_dynemb import kernels
-from megatron_dynemb.store.memory import allocate
+from megatron_dynemb.store.memory import allocate, allocate_for_table
 
 PAGE_BYTES = 32 << 20
 _FIRST_ROWS = 64
@@ -48,11 +48,11 @@ class Pages:
         pages = list(self.pages)
         if self.capacity < self._page_rows:
             wanted = 1 << (max(rows, _FIRST_ROWS) - 1).bit_length()
-            pages = [allocate((min(wanted, self._page_rows), self.width), self.dtype)]
+            pages = [allocate_for_table((min(wanted, self._page_rows), self.width), self.dtype)]
             if self.pages:
                 pages[0][: self.capacity] = self.pages[0]
         while len(pages) * self._page_rows < rows:
-            pages.append(allocate((self._page_rows, self.width), self.dtype))
+            pages.append(allocate_for_table((self._page_rows, self.width), self.dtype))
         self._addresses = torch.tensor([page.data_ptr() for page in pages], device="cpu")
         self.pages, self.capacity = pages, sum(map(len, pages))
         if self._view is not None:

@@ -10,7 +10,7 @@ from megatron_dynemb import kernels
 from megatron_dynemb.config import TableSpec
 from megatron_dynemb.errors import table_error
 from megatron_dynemb.store.changes import ChangeLog
-from megatron_dynemb.store.memory import allocate
+from megatron_dynemb.store.memory import allocate, allocate_for_table
 from megatron_dynemb.store.pages import Pages
 
 MAX_ROWS = 2**32 - 1  # the index keeps row numbers in 32 bits
@@ -103,13 +103,15 @@ class Shard:
 
     def _rebuild_index(self, rows: int) -> None:
         if "scores" in self.planes:
-            self._queue = allocate((max(rows // _ROWS_PER_QUEUE_ENTRY, 64), 2), torch.int64)
+            self._queue = allocate_for_table(
+                (max(rows // _ROWS_PER_QUEUE_ENTRY, 64), 2), torch.int64
+            )
             queue = self.view.queue
             queue.heap, queue.capacity = self._queue.data_ptr(), len(self._queue)
             queue.size, queue.filled = 0, False
         count = math.ceil(rows / (_MAX_LOAD * kernels.shard.BUCKET_LANES))
         # The old index is freed before the new one is touched: the keys' pages are the source.
-        self._buckets = allocate((count, kernels.shard.BUCKET_BYTES), torch.uint8)
+        self._buckets = allocate_for_table((count, kernels.shard.BUCKET_BYTES), torch.uint8)
         self.view.index.buckets = self._buckets.data_ptr()
         self.view.index.num_buckets = count
         self._index_rows = rows

@@ -136,11 +136,11 @@ def _out_of_memory_on_the_last_rank(operation):
     )
 
     def greedy(size, dtype):  # the real allocator refuses, after the keys' pages have grown
-        return memory.allocate(2**60 if dtype == torch.float32 else size, dtype)
+        return memory.allocate_for_table((2**50, 1) if dtype == torch.float32 else size, dtype)
 
     with pytest.MonkeyPatch.context() as patch:
         if dist.get_rank() == dist.get_world_size() - 1:
-            patch.setattr(pages, "allocate", greedy)
+            patch.setattr(pages, "allocate_for_table", greedy)
         message = error_of(change)
     before = table.num_rows(), embedding(keys)[:, 0].tolist()
     change()

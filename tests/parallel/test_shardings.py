@@ -113,7 +113,7 @@ def test_tables_are_balanced_and_printing_shows_where_they_live(ranks):
     assert [each["wide"] for each in local] == [[[0, 1]], [[2, 3, 4]]] * 2
     assert columns == (range(2), range(2, 5)) * 2
     assert "TableWise(rows on rank 1)" in texts[3] and "TableRowWise(rows on ranks 2-3)" in texts[3]
-    assert "(columns 0:2 on rank 2, 2:5 on rank 3, replicated on ranks 1, 3)" in texts[3]
+    assert "(columns 0:2 on rank 2, 2:5 on rank 3, one of 2 exact replicas)" in texts[3]
 
 
 @pytest.mark.parametrize(
