@@ -55,7 +55,8 @@ class Layer(nn.Module):
 
     def forward(self, x, batch):
         for lookup, ids in self.inputs(batch).items():
-            rows = lookup(ids).view(-1, x.shape[1], WIDTH)
+            parts = self.tp.size() if self.case.tp_input == "split" else 1
+            rows = lookup(ids).view(len(batch["target"]) // parts, x.shape[1], WIDTH)
             if len(rows) > len(x):
                 rows = tensor_parallel.scatter_to_sequence_parallel_region(rows, group=self.tp)
             elif len(rows) < len(x):
