@@ -269,13 +269,13 @@ def convert(case, route, source, target):
 @pytest.mark.parametrize("route", ["stock", "streaming"])
 def test_checkpoints_pass_from_sharding_to_sharding(megatron, tmp_path, route):
     chain = [
-        saved_as(de.ColumnWise(group_size=2, sync=RARELY), de.ColumnWise(parts=3), dp=4),
-        saved_as(de.TableWise(), de.Replicated(), dp=4),
-        saved_as(de.ColumnWise(), de.TableRowWise(ranks_per_host=1), dp=2, pp=2),
+        saved_as(de.Replicated(sync=RARELY), de.ColumnWise(parts=2), dp=3),
+        saved_as(de.ColumnWise(), de.TableWise(), dp=3),
+        saved_as(de.TableRowWise(ranks_per_host=1), de.Replicated(), dp=2, pp=2),
     ]
     paths = itertools.pairwise([None, tmp_path / "first", tmp_path / "second", None])
     saved, *loaded = (
-        whole_tables(megatron(4).run(convert, case, route, *pair))
+        whole_tables(megatron(case.ranks).run(convert, case, route, *pair))
         for case, pair in zip(chain, paths, strict=True)
     )
     assert len(saved["items", "rows"]) == 150 and saved["items", "candidates"]
@@ -290,6 +290,6 @@ def stop_and_resume(case, path):
 
 
 def test_column_wise_tables_resume_with_the_same_bits(megatron, tmp_path):
-    case = saved_as(de.ColumnWise(), de.ColumnWise(), dp=2, pp=2)
-    unbroken, resumed = zip(*megatron(4).run(stop_and_resume, case, tmp_path), strict=True)
+    case = saved_as(de.ColumnWise(), de.ColumnWise(), dp=3)
+    unbroken, resumed = zip(*megatron(3).run(stop_and_resume, case, tmp_path), strict=True)
     assert whole_tables(resumed) == whole_tables(unbroken)
