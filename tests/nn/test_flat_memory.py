@@ -6,7 +6,7 @@ from tests.probes import zero_table
 
 
 def allocations(function):
-    """The size of each allocation that torch makes during the call. Only pages and indexes are not."""
+    """The size of each allocation that torch makes during the call. Large pages are not seen."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         function()
     events = profiler.profiler.kineto_results.events()
