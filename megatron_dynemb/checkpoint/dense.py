@@ -8,7 +8,7 @@ from torch import Tensor
 from megatron_dynemb.config.checks import OptionError, check_integer
 from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.nn.table import Table
-from megatron_dynemb.parallel.access import on_all_ranks
+from megatron_dynemb.parallel.access import on_all_holders
 from megatron_dynemb.parallel.sharded_table import describe
 
 BATCH_BYTES = 16 << 20
@@ -24,7 +24,7 @@ def import_dense(table: Table, weight: Tensor | None, *, first_key: int = 0) -> 
         raise TableError(f"de.import_dense takes a de.Table, not a {type(table).__name__}")
     sharded = table._sharded
     what = describe("import_dense", [sharded])
-    on_all_ranks(sharded, what, lambda: _check(table, weight, first_key))
+    on_all_holders(sharded, what, lambda: _check(table, weight, first_key))
     nothing_0D = torch.empty(0, table.dim, device="cpu")
     weight_ND = nothing_0D if weight is None else weight.detach()
 

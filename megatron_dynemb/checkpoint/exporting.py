@@ -44,7 +44,7 @@ def export(
     by_table = {share.table: share for share in shares}
     mine = job.each(what, lambda: saving.speakers([*by_table]))
     holders = job.gather(what, lambda: {t.name: t.placement.channel.ranks for t in mine})
-    if not (names := saving._names(holders)):
+    if not (names := saving.table_names(holders)):
         raise TableError("de.export got a model that has no de.Table on any rank")
 
     data = Path(path) / job.first(what, lambda: export_format.begin(Path(path), since).name)
@@ -80,7 +80,7 @@ def _commit(
     export = Export(
         token=export_format.new_token(),
         base=base,
-        tables={name: saving._joined([share for share, _ in shares[name]]) for name in names},
+        tables={name: saving.joined([share for share, _ in shares[name]]) for name in names},
         table_rows={name: sum(rows for _, rows in shares[name]) for name in names},
     )
     manifest.commit(data, export.content(len(ranks)))

@@ -37,14 +37,14 @@ def save_tables(
     what = f"saving to {str(path)!r}"
     mine = job.each(what, lambda: speakers(tables))
     holders = job.gather(what, lambda: {t.name: t.placement.channel.ranks for t in mine})
-    names = _names(holders)
+    names = table_names(holders)
     data = path / job.first(what, lambda: manifest.begin(path).name)
     try:
         more = write_more(data)
         shares = write_all(what, mine, lambda t: _write(t, names.index(t.name), groups, data))
 
         def commit() -> None:
-            stored = [_joined([each[name] for each in shares if name in each]) for name in names]
+            stored = [joined([each[name] for each in shares if name in each]) for name in names]
             content = {"ranks": len(shares), "tables": [table.to_json() for table in stored]}
             manifest.commit(data, content | more)
 
@@ -109,7 +109,7 @@ def write_section(
     return Section(planes, (part,))
 
 
-def _names(holders: list[dict[str, tuple[int, ...]]]) -> list[str]:
+def table_names(holders: list[dict[str, tuple[int, ...]]]) -> list[str]:
     groups: dict[str, tuple[int, ...]] = {}
     for held in holders:
         for name, ranks in held.items():
@@ -128,7 +128,7 @@ def _write(table: ShardedTable, number: int, groups: Groups, data: Path) -> Stor
     return StoredTable(saved=saved, sections=sections, folder=data)
 
 
-def _joined(shares: list[StoredTable]) -> StoredTable:
+def joined(shares: list[StoredTable]) -> StoredTable:
     """The whole table, from its ranks' shares."""
     first = shares[0]
     sections = {}

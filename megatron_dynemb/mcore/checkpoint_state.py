@@ -21,7 +21,7 @@ from megatron_dynemb.nn.model import tables_of
 from megatron_dynemb.nn.optimizer import TableOptimizer
 from megatron_dynemb.nn.table import Table
 from megatron_dynemb.parallel import averaging, contents, restoring
-from megatron_dynemb.parallel.access import on_all_ranks
+from megatron_dynemb.parallel.access import on_all_holders
 from megatron_dynemb.parallel.saved_table import SavedOptimizer, SavedTable, check_records
 from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
 
@@ -156,7 +156,7 @@ def _verify(
     for table in tables:
         dropped = isinstance(expected, tuple) and table.name not in expected
         if not dropped and not state_dicts.is_left_out(table.name):
-            on_all_ranks(table, describe("load_state_dict", [table]), partial(verify, table))
+            on_all_holders(table, describe("load_state_dict", [table]), partial(verify, table))
     return loads
 
 

@@ -54,16 +54,13 @@ class TableOptimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._finalize()
-        groups = self.param_groups[: len(self._tables)]
-        updates = [self._update(*pair) for pair in zip(self._tables, groups, strict=True)]
+        updates = [self._update(*pair) for pair in self._groups_by_table().items()]
         step.take(self._tables, updates)
         self._early_states.clear()
         unstepped.note_used(self._tables)
         return loss
 
     def _update(self, table: ShardedTable, group: dict[str, Any]) -> kernels.step.Update:
-        if table.optimizer() is not self:
-            raise table_error(table.name, "a newer optimizer has taken it over; step that one")
         beta1, beta2 = group.get("betas", (0.0, 0.0))
         return kernels.step.Update(
             rule=self._rules[table]._kernel,

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.parallel import contents, restoring
-from megatron_dynemb.parallel.access import on_all_ranks
+from megatron_dynemb.parallel.access import on_all_holders
 from megatron_dynemb.parallel.placement import Placement
 from megatron_dynemb.parallel.saved_table import Records, SavedOptimizer, SavedTable, check_records
 from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
@@ -97,7 +97,7 @@ def load_table(table: ShardedTable, state: Mapping[str, Any], prefix: str) -> li
                 used.extend(entries.values())
             parsed.extend([saved, info["ranks"] > 1 or table.placement.channel.rank == 0])
 
-    on_all_ranks(table, describe("load_state_dict", [table]), check)
+    on_all_holders(table, describe("load_state_dict", [table]), check)
     restoring.replace_rows(table, parsed[0], owned, totals=parsed[1])
     return used
 
@@ -126,7 +126,7 @@ def check_state(table: ShardedTable, entry: Any) -> tuple[int, list[Records]]:
                 check_state_records(table, records, _width(table, entry))
                 owned.append(_own(table, entry, "state", records))
 
-    on_all_ranks(table, describe("load_state_dict of the optimizer", [table]), check)
+    on_all_holders(table, describe("load_state_dict of the optimizer", [table]), check)
     return entry["optimizer"]["steps"], owned
 
 

@@ -9,12 +9,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from megatron_dynemb.config import LFU
-from megatron_dynemb.errors import table_error
-from megatron_dynemb.parallel import averaging, bounds, columns, sharded_table
+from megatron_dynemb.parallel import averaging, bounds, columns
 from megatron_dynemb.parallel.lookup import Lookup, Query
 from megatron_dynemb.parallel.saved_table import Records
-from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
+from megatron_dynemb.parallel.sharded_table import ShardedTable, describe, on_all_ranks
 from megatron_dynemb.store import allocate
 
 
@@ -70,10 +68,7 @@ def contains(table: ShardedTable, keys_N: Tensor) -> Tensor:
 
 def scores(table: ShardedTable, keys_N: Tensor) -> Tensor:
     route = Route(table, describe("scores", [table]), keys_N)
-    rows = table.shard.find(route.to_owners(keys_N))
-    found = torch.full_like(rows, bounds.NO_SCORE)
-    found[rows >= 0] = table.shard.take(rows[rows >= 0], ["scores"])["scores"]
-    return route.back(found)
+    return route.back(bounds.scores_of(table.shard, table.shard.find(route.to_owners(keys_N))))
 
 
 def write(table: ShardedTable, check: Callable[[], Records]) -> None:
@@ -81,10 +76,10 @@ def write(table: ShardedTable, check: Callable[[], Records]) -> None:
     what = describe("write", [table])
     records = _gather_change(table, what, check)
     table.end_working_set()  # before reserving, which may move rows that slots point at
-    on_all_ranks(table, what, lambda: table.shard.reserve_for(records["keys"]))
+    on_all_holders(table, what, lambda: table.shard.reserve_for(records["keys"]))
     before = len(table.shard)
     if len(records["keys"]):
-        table.shard.put(records, 0 if isinstance(table.spec.eviction, LFU) else table.clock.now)
+        table.shard.put(records, table.first_score)
     table.key_counters.inserts += len(table.shard) - before
     if table.candidates is not None:
         table.candidates.erase(records["keys"])
@@ -106,14 +101,9 @@ def _gather_change(table: ShardedTable, what: str, check: Callable[[], Records])
 
     def prepare() -> None:
         records.update(check())
-        if table.has_gradient:
-            raise table_error(
-                table.name,
-                "its rows cannot change while it has a gradient; call the optimizer's step() or "
-                "zero_grad() first",
-            )
+        table.check_no_gradient("its rows cannot change while it has a gradient")
 
-    on_all_ranks(table, what, prepare)
+    on_all_holders(table, what, prepare)
     what += " with scores" * ("scores" in records)
     averaging.sync_now([table])
     held = to_holders(table, what, "rows", records)
@@ -123,6 +113,6 @@ def _gather_change(table: ShardedTable, what: str, check: Callable[[], Records])
     return held
 
 
-def on_all_ranks(table: ShardedTable, what: str, action: Callable[[], None]) -> None:
-    """Runs a local action. If it fails anywhere, every rank that holds the table raises."""
-    sharded_table.on_all_ranks(what, [table], lambda _: action())
+def on_all_holders(table: ShardedTable, what: str, action: Callable[[], None]) -> None:
+    """`on_all_ranks`, for one table."""
+    on_all_ranks(what, [table], lambda _: action())

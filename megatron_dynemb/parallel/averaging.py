@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_dynemb.config import LFU
-from megatron_dynemb.errors import table_error
 from megatron_dynemb.parallel import bounds
 from megatron_dynemb.parallel.channel import Channel, Transfer
 from megatron_dynemb.parallel.sharded_table import ShardedTable, by_channel, describe, on_all_ranks
@@ -59,9 +58,7 @@ def sync_now(tables: Sequence[ShardedTable]) -> None:
     tables = [table for table in tables if table.drift or table.sync is not None]
 
     def check(table: ShardedTable) -> None:
-        if table.has_gradient:
-            advice = "call the optimizer's step() or zero_grad() first"
-            raise table_error(table.name, f"its replicas cannot sync in mid-step; {advice}")
+        table.check_no_gradient("its replicas cannot sync in mid-step")
 
     on_all_ranks(_WHAT, tables, check)
     for table in tables:
@@ -115,9 +112,7 @@ def _align(peers: Channel, tables: list[ShardedTable]) -> dict[ShardedTable, Syn
 def _report(table: ShardedTable) -> Tensor:
     keys, uses = _total_uses(torch.cat(table.drift))
     rows = table.shard.find(keys)
-    held, scores = rows >= 0, torch.full_like(keys, bounds.NO_SCORE)
-    if "scores" in table.shard.planes:
-        scores[held] = table.shard.take(rows[held], ["scores"])["scores"]
+    held, scores = rows >= 0, bounds.scores_of(table.shard, rows)
     return torch.stack([keys, uses, held.long(), scores], 1)[held | (uses > 0)]
 
 

@@ -69,6 +69,14 @@ def advance_clocks(tables: Sequence[ShardedTable]) -> None:
                 table.clock.latest_score = score if known is None else max(known, score)
 
 
+def scores_of(shard: Shard, rows_N: Tensor) -> Tensor:
+    """`NO_SCORE` where the row is -1, or the shard keeps no scores."""
+    scores_N = torch.full_like(rows_N, NO_SCORE)
+    if "scores" in shard.planes:
+        scores_N[rows_N >= 0] = shard.planes["scores"].take(rows_N[rows_N >= 0])[:, 0]
+    return scores_N
+
+
 def counts_of(candidates: Shard, keys_N: Tensor) -> Tensor:
     rows_N, counts_N = candidates.find(keys_N), torch.zeros_like(keys_N)
     counts_N[rows_N >= 0] = candidates.weights.take(rows_N[rows_N >= 0])[:, 0].long()

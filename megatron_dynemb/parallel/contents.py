@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_dynemb.config import LFU
 from megatron_dynemb.errors import table_error
 from megatron_dynemb.parallel import averaging, columns
 from megatron_dynemb.parallel.placement import ALONE
@@ -96,9 +95,7 @@ def check_table(table: ShardedTable, saved: SavedTable, where: str) -> None:
 
 
 def check_no_gradient(table: ShardedTable) -> None:
-    if table.has_gradient:
-        advice = "call the optimizer's step() or zero_grad() first"
-        raise table_error(table.name, f"it cannot be loaded while it has a gradient; {advice}")
+    table.check_no_gradient("it cannot be loaded while it has a gradient")
 
 
 def check_optimizer(table: ShardedTable, saved: SavedOptimizer | None, where: str) -> None:
@@ -233,8 +230,7 @@ def put(table: ShardedTable, saved: SavedTable, section: str, records: Records) 
         usable = {name: plane for name, plane in records.items() if name in shard.planes}
         if section == "rows" and not _scores_fit(table, saved):
             usable.pop("scores", None)
-        # A row without a score gets the one that `write` would give it.
-        shard.put(usable, 0 if isinstance(table.spec.eviction, LFU) else table.clock.now)
+        shard.put(usable, table.first_score)
 
 
 def _scores_fit(table: ShardedTable, saved: SavedTable) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from megatron_dynemb.parallel import averaging, bounds, contents
-from megatron_dynemb.parallel.access import on_all_ranks
+from megatron_dynemb.parallel.access import on_all_holders
 from megatron_dynemb.parallel.saved_table import Records, SavedTable
 from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
 
@@ -39,8 +39,8 @@ def replace_rows(table: ShardedTable, saved: SavedTable, owned: Owned, *, totals
             _set_state(table, records)
         _early_states(table).clear()
 
-    on_all_ranks(table, what, prepare)
-    on_all_ranks(table, what, fill)
+    on_all_holders(table, what, prepare)
+    on_all_holders(table, what, fill)
     bounds.enforce([table])
 
 
@@ -88,7 +88,7 @@ def duplicate(table: ShardedTable) -> ShardedTable:
     averaging.sync_now([table])
     twin.place(bound)
     # The copy takes a column in every later handshake, so all ranks must make one.
-    on_all_ranks(table, describe("copy", [table]), fill)
+    on_all_holders(table, describe("copy", [table]), fill)
     column, replica_column = bound.channel.add(twin), bound.replicas.add(twin)
     twin.bound = replace(bound, column=column, replica_column=replica_column)
     return twin

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_dynemb import kernels
-from megatron_dynemb.config import LRU, AllReduceHook, OptimizerRule, TableSpec
+from megatron_dynemb.config import LFU, LRU, AllReduceHook, OptimizerRule, TableSpec
 from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.parallel.channel import Channel, in_words
 from megatron_dynemb.parallel.placement import Placement
@@ -159,6 +159,16 @@ class ShardedTable:
     def _working_bytes(self) -> int:
         recorded = (r.grad.nbytes for r in self.recordings if r.grad is not None)
         return self.working.nbytes + sum(recorded)
+
+    @property
+    def first_score(self) -> int:
+        """The score of a row that is stored without one, outside a step."""
+        return 0 if isinstance(self.spec.eviction, LFU) else self.clock.now
+
+    def check_no_gradient(self, problem: str) -> None:
+        if self.has_gradient:
+            advice = "call the optimizer's step() or zero_grad() first"
+            raise table_error(self.name, f"{problem}; {advice}")
 
     def check_nothing_lost(self) -> None:
         if self.lost is not None:
