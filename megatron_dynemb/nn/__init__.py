@@ -9,6 +9,8 @@ from megatron_dynemb.nn.optimizer import EmbeddingOptimizer
 from megatron_dynemb.nn.state_dicts import without_tables
 from megatron_dynemb.nn.stats import TableStats
 from megatron_dynemb.nn.table import Table
+from megatron_dynemb.parallel.sampling import Sample
+from megatron_dynemb.parallel.topk import TopK
 
 __all__ = [
     "Embedding",
@@ -16,8 +18,10 @@ __all__ = [
     "EmbeddingCollection",
     "EmbeddingOptimizer",
     "Jagged",
+    "Sample",
     "Table",
     "TableStats",
+    "TopK",
     "all_gather_v",
     "finalize_embedding_grads",
     "join",

@@ -22,10 +22,12 @@ from megatron_dynemb.config import (
     TableSpec,
 )
 from megatron_dynemb.errors import table_error
-from megatron_dynemb.nn import ancestors, inputs, state_dicts, unstepped
+from megatron_dynemb.nn import ancestors, inputs, retrieval, state_dicts, unstepped
 from megatron_dynemb.nn.stats import TableStats, measure
 from megatron_dynemb.parallel import access, averaging, restoring
+from megatron_dynemb.parallel.sampling import Sample
 from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
+from megatron_dynemb.parallel.topk import TopK
 
 _BATCH_BYTES = 32 << 20
 
@@ -165,6 +167,32 @@ class Table(nn.Module):
         table = self._sharded
         what = describe("num_rows", [table])
         return table.placement.channel.sum(what, [table.counted_rows], torch.int64)[0]
+
+    def sample(
+        self, n: int, *, seed: int, by: Literal["uniform", "frequency"] = "uniform"
+    ) -> Sample:
+        """`n` stored keys, drawn with replacement, and their log-probabilities. Collective.
+
+        All ranks pass the same arguments and get the same keys, at any layout. "frequency" weighs
+        keys by their LFU scores. If there is no key to draw, the result is empty.
+        """
+        return retrieval.sample(self._sharded, n, seed, by)
+
+    def topk(
+        self,
+        queries: Tensor,
+        k: int,
+        *,
+        normalize: bool = False,
+        exclude: inputs.Jagged | Tensor | None = None,
+    ) -> TopK:
+        """For each query, the `k` stored keys whose rows have the highest dot product. Collective.
+
+        Ranks may pass different queries. `normalize` scores by cosine, and `exclude` lists keys to
+        leave out for each query. Ties go to the lower key. The result has at most `num_rows()`
+        columns. A key that scores NaN is left out, and a place that no key fills scores `-inf`.
+        """
+        return retrieval.topk(self._sharded, queries, k, normalize, exclude)
 
     def stats(self, *, local: bool = False) -> TableStats:
         """Totals over the ranks, which is collective, or with `local` this rank's own."""

@@ -1,0 +1,172 @@
+"""The best keys of a whole table for each query. Queries go to the rows, and the winners return.
+
+Products are summed in float64 and rounded once. In float32 the order of a sum depends on the shape
+of the block, so equal rows would not tie and the layout would decide between them.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_dynemb.parallel.channel import Channel
+from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
+
+NO_KEY = -(2**63)
+_ROUND_QUERIES = 512  # of all ranks together
+_BLOCK_ELEMENTS = 1 << 21
+_SMALLEST_NORM = 1e-12  # as in `F.normalize`
+
+
+class TopK(NamedTuple):
+    """What `Table.topk` finds, best first. A place that no key fills has the score `-inf`."""
+
+    keys: Tensor
+    scores: Tensor
+
+
+def topk(
+    table: ShardedTable, queries_QD: Tensor, k: int, normalize: bool, excluded_E2: Tensor
+) -> TopK:
+    """`excluded_E2` has (query, key) pairs, sorted by query. Collective over the shard group."""
+    channel = table.placement.channel
+    what = describe(f"topk(k={k}, normalize={normalize})", [table])
+    mine_12 = excluded_E2.new_tensor([[table.counted_rows, len(queries_QD)]])
+    rows, queries = zip(*torch.cat(channel.gather(what, mine_12)).tolist(), strict=True)
+    k = min(k, sum(rows))
+    step = max(min(_ROUND_QUERIES, _BLOCK_ELEMENTS // max(k, 1)) // channel.size, 1)
+    with channel.sharing_errors(what):
+        best, askers_E = _unfilled(queries_QD, k), excluded_E2[:, 0].contiguous()
+        for begin in range(0, max(queries) if k else 0, step):
+            at = slice(begin, begin + step)
+            first, last = torch.searchsorted(askers_E, askers_E.new_tensor([at.start, at.stop]))
+            pairs_E2 = excluded_E2[first:last] - excluded_E2.new_tensor([begin, 0])
+            best.keys[at], best.scores[at] = _round(
+                table, what, queries_QD[at], k, normalize, pairs_E2, sum(rows)
+            )
+        best.keys.masked_fill_(best.scores == -torch.inf, NO_KEY)
+    channel.agree(what)
+    return best
+
+
+def _round(
+    table: ShardedTable,
+    what: str,
+    queries_QD: Tensor,
+    k: int,
+    normalize: bool,
+    excluded_E2: Tensor,
+    total_rows: int,
+) -> TopK:
+    """Answers a few queries of each rank. Collective."""
+    channel, holders = table.placement.channel, table.placement.spread.ranks
+
+    def to_holders(items: Tensor) -> list[Tensor]:
+        outgoing = [items if rank in holders else items[:0] for rank in range(channel.size)]
+        return _swap(channel, what, outgoing)
+
+    asked, excluded = to_holders(queries_QD), to_holders(excluded_E2)
+    counts, asked_AD = [len(part) for part in asked], torch.cat(asked).double()
+    askers_E = torch.cat([pairs[:, 0] + sum(counts[:r]) for r, pairs in enumerate(excluded)])
+    rows_E, order_E = table.shard.find(torch.cat(excluded)[:, 1]).sort()
+    askers_E = askers_E[order_E]
+    if normalize:
+        asked_AD = F.normalize(asked_AD, eps=_SMALLEST_NORM)
+
+    best = _unfilled(asked_AD, k)
+    if table.placement.spread.by_columns:
+        blocks = _scores_by_columns(table, what, asked_AD, normalize, total_rows)
+    else:
+        blocks = _scores_by_rows(table, asked_AD, normalize)
+    for rows, scores_AR in blocks:
+        scores_AR.nan_to_num_(-torch.inf, torch.inf, -torch.inf)
+        first, last = torch.searchsorted(rows_E, rows_E.new_tensor([rows.start, rows.stop]))
+        scores_AR[askers_E[first:last], rows_E[first:last] - rows.start] = -torch.inf
+        keys_AR = table.shard.take(rows, ["keys"])["keys"].expand_as(scores_AR)
+        best = _highest(_side_by_side([best, _highest(TopK(keys_AR, scores_AR), k)]), k)
+
+    keys, scores = (_swap(channel, what, list(plane.split(counts))) for plane in best)
+    offers = _side_by_side([TopK(keys[rank], scores[rank]) for rank in holders])
+    return _in_order(_highest(offers, k), k)
+
+
+def _scores_by_rows(
+    table: ShardedTable, asked_AD: Tensor, normalize: bool
+) -> Iterator[tuple[range, Tensor]]:
+    size = max(_BLOCK_ELEMENTS // max(len(asked_AD), table.dim), 1)
+    for begin in range(0, len(table.shard), size):
+        rows = range(len(table.shard))[begin : begin + size]
+        rows_RD = table.shard.take(rows, ["weights"])["weights"].double()
+        if normalize:
+            rows_RD = F.normalize(rows_RD, eps=_SMALLEST_NORM)
+        yield rows, (asked_AD @ rows_RD.T).float()
+
+
+def _scores_by_columns(
+    table: ShardedTable, what: str, asked_AD: Tensor, normalize: bool, total_rows: int
+) -> Iterator[tuple[range, Tensor]]:
+    """The parts have the same row numbers, and each adds up a share of every block. Collective."""
+    channel, spread = table.placement.channel, table.placement.spread
+    cut = spread.columns(channel.rank, table.dim)
+    # Ranks without a part must take as many turns, and do not know how many queries there are.
+    share = max(_BLOCK_ELEMENTS // max(_ROUND_QUERIES, channel.size, table.dim) // spread.size, 1)
+    for begin in range(0, total_rows, share * spread.size):
+        block = range(len(table.shard))[begin : begin + share * spread.size]
+        shares = {rank: block[i * share : (i + 1) * share] for i, rank in enumerate(spread.ranks)}
+        outgoing = []
+        for rank in range(channel.size):
+            rows_RC = table.shard.take(shares.get(rank, range(0)), ["weights"])["weights"]
+            rows_RC = rows_RC[:, : len(cut)].double()
+            products_RA = rows_RC @ asked_AD[:, cut.start : cut.stop].T
+            outgoing.append(torch.cat([products_RA, rows_RC.square().sum(1, keepdim=True)], 1))
+        parts = _swap(channel, what, outgoing)
+        if rows := shares.get(channel.rank):
+            sums = torch.stack([parts[rank] for rank in spread.ranks]).sum(0)
+            products_RA, norms_R1 = sums[:, :-1], sums[:, -1:].sqrt().clamp(min=_SMALLEST_NORM)
+            yield (
+                rows,
+                (products_RA / norms_R1 if normalize else products_RA).float().T.contiguous(),
+            )
+
+
+def _swap(channel: Channel, what: str, outgoing: list[Tensor]) -> list[Tensor]:
+    """Sends `outgoing[r]` to rank r, and returns what each rank has sent here. Collective."""
+    if channel.size == 1:
+        return outgoing
+    sent, message = [len(part) for part in outgoing], torch.cat(outgoing)
+    got = channel.agree(what, [0], torch.tensor(sent, device="cpu")[:, None]).counts_WT[:, 0]
+    return list(channel.all_to_all(message, sent, got.tolist()).received.split(got.tolist()))
+
+
+def _unfilled(queries_QD: Tensor, k: int) -> TopK:
+    shape = len(queries_QD), k
+    return TopK(
+        queries_QD.new_full(shape, NO_KEY, dtype=torch.int64),
+        queries_QD.new_full(shape, -torch.inf, dtype=torch.float32),
+    )
+
+
+def _side_by_side(parts: list[TopK]) -> TopK:
+    return TopK(torch.cat([p.keys for p in parts], 1), torch.cat([p.scores for p in parts], 1))
+
+
+def _highest(offers: TopK, k: int) -> TopK:
+    """The best `k` of each query, in no order. Only a tie for the last place costs a sort."""
+    if offers.scores.shape[1] <= k:
+        return offers
+    scores, places = offers.scores.topk(k + 1)
+    best = TopK(offers.keys.gather(1, places[:, :k]), scores[:, :k])
+    tied = ((scores[:, k] == scores[:, k - 1]) & (scores[:, k] > -torch.inf)).nonzero()[:, 0]
+    if len(tied):
+        best.keys[tied] = _in_order(TopK(offers.keys[tied], offers.scores[tied]), k).keys
+    return best
+
+
+def _in_order(offers: TopK, k: int) -> TopK:
+    """The first `k` by falling score, and among equal scores by rising key."""
+    keys, places = offers.keys.sort()
+    # Adding zero turns -0 into 0, which a radix sort would tell apart.
+    scores, places = (offers.scores.gather(1, places) + 0.0).sort(descending=True, stable=True)
+    return TopK(keys.gather(1, places[:, :k]), scores[:, :k])
