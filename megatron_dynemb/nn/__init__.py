@@ -2,6 +2,7 @@
 
 from megatron_dynemb.nn.collection import EmbeddingCollection
 from megatron_dynemb.nn.collectives import all_gather_v, reduce_scatter_v
+from megatron_dynemb.nn.hashing import hash_keys
 from megatron_dynemb.nn.inputs import Jagged
 from megatron_dynemb.nn.model import finalize_embedding_grads, join, shard
 from megatron_dynemb.nn.modules import Embedding, EmbeddingBag
@@ -24,6 +25,7 @@ __all__ = [
     "TopK",
     "all_gather_v",
     "finalize_embedding_grads",
+    "hash_keys",
     "join",
     "reduce_scatter_v",
     "shard",
