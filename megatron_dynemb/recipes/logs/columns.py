@@ -1,0 +1,144 @@
+"""Which column of a file plays which role."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from megatron_dynemb.recipes.logs.errors import LogError, shown
+
+DATE_ORDERS = ("dmy", "mdy", "ymd")
+TIME_UNITS = ("days", "s", "ms", "us", "ns")
+EVENT_ROLES = ("user", "item", "time")
+ITEM_ROLES = ("category", "name")
+
+# For each role, groups of names from the surest down, as `plain` spells them.
+_USUAL = {
+    "user": (
+        "userid uid customerid visitorid householdid householdkey reviewerid memberid clientid "
+        "accountid shopperid buyerid custid",
+        "user customer visitor household reviewer member client username",
+        "sessionid session",
+    ),
+    "item": (
+        "itemid iid productid movieid articleid songid trackid bookid videoid contentid "
+        "businessid gameid newsid",
+        "sku skuid asin isbn stockcode productcode itemcode",
+        "item product movie article song track book video",
+    ),
+    "time": (
+        "timestamp ts datetime eventtime eventtimestamp transactiontimestamp unixtime "
+        "unixtimestamp unixreviewtime timestampms tsms timems epoch",
+        "time",
+        "date eventdate orderdate purchasedate transactiondate invoicedate createdat tdat",
+    ),
+    "action": ("action actiontype eventtype behaviortype behavior", "event", "rating"),
+    "category": ("category categories productcategory itemcategory genre genres", "categoryid"),
+    "name": ("itemname productname itemtitle producttitle movietitle", "title", "name"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    """How to read a log. A column is a name, or a position counted from 1.
+
+    A column left at None is found by its usual names. "" turns an optional column off.
+    """
+
+    user: str | int | None = None
+    item: str | int | None = None
+    time: str | int | None = None
+    action: str | int | None = None
+    category: str | int | None = None
+    name: str | int | None = None
+    basket: str | int | None = None
+    date_order: str | None = None  # one of DATE_ORDERS, for dates such as 01/02/2024
+    time_unit: str | None = None  # one of TIME_UNITS, for times that are numbers
+    same_time_is_basket: bool = True  # False: each event stands alone, and ties keep file order
+    drop_missing: bool = False  # leave out rows with no user, item, time or basket
+
+    def __post_init__(self) -> None:
+        for option, allowed in (("date_order", DATE_ORDERS), ("time_unit", TIME_UNITS)):
+            if (value := getattr(self, option)) not in (None, *allowed):
+                raise LogError(f"{option} must be one of {', '.join(allowed)}, found {value!r}")
+        if self.basket not in (None, "") and not self.same_time_is_basket:
+            raise LogError("events cannot both stand alone and have a basket column: choose one")
+
+    def wanted(self, *roles: str) -> dict[str, str | int | None]:
+        """The roles that are not turned off. Digits are positions, as a command line gives text."""
+        wanted = {}
+        for role in roles:
+            column = getattr(self, role)
+            if isinstance(column, str) and column.isdecimal():
+                column = int(column)
+            if column != "" or role in EVENT_ROLES:
+                wanted[role] = column
+        return wanted
+
+
+@dataclass(frozen=True)
+class Request:
+    """The roles to look for in one file, of which it must have those in `required`."""
+
+    wanted: dict[str, str | int | None]
+    required: tuple[str, ...]
+
+    def match(self, header: Sequence[str]) -> dict[str, int]:
+        """The index of each role's column."""
+        found = self._given(header)
+        for role in self.wanted:
+            if self.wanted[role] is None:
+                found |= self._usual(role, header, taken=set(found.values()))
+        for role in self.required:
+            if role not in found:
+                given = self.wanted[role]
+                problem = f"column {given!r} for the {role}" if given else f"{role} column"
+                raise LogError(
+                    f"found no {problem} among {_listed(header)}. "
+                    f"Give the {role} column's name, or its position from 1"
+                )
+        # A column called "time" beside one called "date" may hold only the time of day.
+        names = [plain(name) for name in header]
+        if "time" in found and names[found["time"]] == "time" and "date" in names:
+            found["date"] = names.index("date")
+        return found
+
+    def _given(self, header: Sequence[str]) -> dict[str, int]:
+        found: dict[str, int] = {}
+        for role, column in self.wanted.items():
+            if isinstance(column, int):
+                indices = [column - 1] if 1 <= column <= len(header) else []
+            elif column:
+                indices = [i for i, name in enumerate(header) if name == column] or [
+                    i for i, name in enumerate(header) if plain(name) == plain(column) != ""
+                ]
+            else:
+                continue
+            found |= _only(role, indices, header)
+        events = [found[role] for role in EVENT_ROLES if role in found]
+        if len(set(events)) < len(events):
+            raise LogError("the user, the item and the time must be three different columns")
+        return found
+
+    def _usual(self, role: str, header: Sequence[str], taken: set[int]) -> dict[str, int]:
+        for group in _USUAL.get(role, ()):
+            names = group.split()
+            indices = [i for i, n in enumerate(header) if plain(n) in names and i not in taken]
+            if indices:
+                return _only(role, indices, header)
+        return {}
+
+
+def plain(name: str) -> str:
+    """A name without case, spaces, punctuation or RecBole's type."""
+    return re.sub(r":(token|float)(_seq)?$|[\W_]", "", name.strip().casefold())
+
+
+def _only(role: str, indices: list[int], header: Sequence[str]) -> dict[str, int]:
+    if len(indices) > 1:
+        choices = " or ".join(f"{shown(header[i])} (column {i + 1})" for i in indices)
+        raise LogError(f"the {role} could be {choices}. Give the {role} column's name or position")
+    return {role: indices[0]} if indices else {}
+
+
+def _listed(header: Sequence[str]) -> str:
+    return ", ".join(map(shown, header[:30])) + (", ..." if len(header) > 30 else "")

@@ -1,0 +1,113 @@
+"""Times that are numbers."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from megatron_dynemb.recipes.baskets import Ints
+from megatron_dynemb.recipes.logs.cells import SCIENTIFIC, first, matching, text_of, written_out
+from megatron_dynemb.recipes.logs.errors import BadValue, shown
+
+SECOND = 10**6
+DAY = 86_400 * SECOND
+_GROUPED = r"[0-9]{1,3}(?:[,.' \x{a0}\x{202f}][0-9]{3}){2,}"
+NUMBER = rf"[-+]?[0-9]+(?:[.,][0-9]*)?|{SCIENTIFIC}|{_GROUPED}"
+
+_NANOS = {"days": DAY * 1000, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+# From 1973 to 5138, a time's size tells its unit. What is smaller counts from some other start.
+_SIZES = np.array([10**8, 10**11, 10**14, 10**17])
+_UNITS = ("s", "s", "ms", "us", "ns")
+_DIGITS_OF_DATES = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+
+
+class Epochs:
+    """Reads a column's numbers, and checks at the end that they had one unit."""
+
+    def __init__(self, unit: str | None) -> None:
+        self._unit = unit
+        self._example_of_size: dict[int, str] = {}
+        self._all_dates = unit is None
+        self._as_dates: list[tuple[Ints, Ints]] = []
+
+    def read(self, cells: pa.Array) -> Ints:
+        """Microseconds, which `finish` may still change in place."""
+        whole, fraction = _split(cells)
+        sizes = np.searchsorted(_SIZES, np.abs(whole), side="right")
+        for size in np.flatnonzero(np.bincount(sizes)).tolist():
+            self._example_of_size.setdefault(size, first(cells, sizes == size))
+        units = [self._unit or unit for unit in _UNITS]
+        nanos = np.array([_NANOS[unit] for unit in units])[sizes]
+        if (huge := np.abs(whole * (nanos / 1000)) >= 2**62).any():
+            raise BadValue("time", first(cells, huge), f"is too large for a time in {self._unit}")
+        micros = np.where(nanos > 1, whole * (nanos // 1000), whole // 1000)
+        if fraction is not None:
+            micros += np.rint(fraction * (nanos // 1000)).astype(np.int64)
+        if self._all_dates and (dates := _digits_as_dates(whole)) is not None:
+            self._as_dates.append((micros, dates))
+        else:
+            self._all_dates, self._as_dates = False, []
+        return micros
+
+    def finish(self, *, beside_dates: bool) -> None:
+        if self._all_dates:
+            for micros, dates in self._as_dates:
+                micros[:] = dates
+        if self._all_dates or self._unit:
+            return
+        examples = self._example_of_size
+        if beside_dates and 0 in examples:
+            problem = "is a small number among dates. Write all times in one way"
+            raise BadValue("time", examples[0], problem)
+        sizes = sorted(size for size in examples if size > 0)
+        if len(sizes) > 1:
+            low, high = sizes[0], sizes[-1]
+            raise BadValue(
+                "time",
+                examples[high],
+                f"looks like {_UNITS[high]}, but {shown(examples[low])} like {_UNITS[low]}. "
+                "Write all times in one unit, or give the time unit if they are",
+            )
+
+
+def _split(cells: pa.Array) -> tuple[Ints, np.ndarray | None]:
+    """The whole part, which stays exact, and the fraction."""
+    if pa.types.is_floating(cells.type):
+        values = cells.to_numpy()
+        exact = 2**24 if cells.type == pa.float32() else 2**63
+        if (bad := ~(np.abs(values) < exact)).any():
+            raise BadValue("time", first(cells, bad), f"does not fit its type, {cells.type}")
+        return np.trunc(values).astype(np.int64), np.modf(values.astype(np.float64))[0]
+    try:
+        return cells.cast(pa.int64()).to_numpy(), None
+    except pa.ArrowInvalid:
+        cells = text_of(cells)
+    text = pc.if_else(
+        matching(cells, _GROUPED), pc.replace_substring_regex(cells, "[^0-9]", ""), cells
+    )
+    scientific = matching(text, SCIENTIFIC)
+    spelled = {number: written_out(number) for number in text.filter(scientific).to_pylist()}
+    for number, digits in spelled.items():
+        if digits is None:
+            raise BadValue("time", number, "has lost digits. Export the column as text")
+    if spelled:
+        written = [spelled[number] for number in text.filter(scientific).to_pylist()]
+        text = pc.replace_with_mask(text, scientific, pa.array(written, text.type))
+    parts = pc.extract_regex(text, r"^\+?(?P<whole>-?[0-9]+)[.,]?(?P<fraction>[0-9]*)$")
+    digits = pc.utf8_lpad(pc.utf8_ltrim(parts.field("whole"), "-"), 20, "0")
+    huge = pc.or_(pc.greater(digits, f"{2**63 - 1:020}"), pc.greater(pc.utf8_length(digits), 20))
+    if pc.any(huge).as_py():
+        raise BadValue("time", first(cells, huge), "is too large for a time")
+    fraction = pc.binary_join_element_wise("0.", parts.field("fraction"), "").cast(pa.float64())
+    sign = np.where(np.array(pc.starts_with(text, "-")), -1, 1)
+    return parts.field("whole").cast(pa.int64()).to_numpy(), sign * fraction.to_numpy()
+
+
+def _digits_as_dates(whole: Ints) -> Ints | None:
+    """20240131 and 20240131235900 as dates, if all of the numbers are such."""
+    low, high = str(whole.min()), str(whole.max())
+    spelling = _DIGITS_OF_DATES.get(len(low))
+    if spelling is None or len(high) != len(low) or not "19" <= low <= high < "21":
+        return None
+    text = pa.array(whole).cast(pa.string())
+    dates = pc.strptime(text, spelling, "us", error_is_null=True)
+    return None if dates.null_count else dates.cast(pa.int64()).to_numpy()

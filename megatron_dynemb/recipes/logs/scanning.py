@@ -1,0 +1,92 @@
+"""One pass over files, into a column for each role."""
+
+import contextlib
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from megatron_dynemb.recipes.logs.cells import text_of
+from megatron_dynemb.recipes.logs.columns import EVENT_ROLES, Columns
+from megatron_dynemb.recipes.logs.errors import BadValue, LogError, shown
+from megatron_dynemb.recipes.logs.files import File, naming
+from megatron_dynemb.recipes.logs.ids import TextColumn
+from megatron_dynemb.recipes.logs.times import TimeColumn, with_dates
+
+
+class Scan:
+    """Holds every role that any of the files has. Those without it add empty cells."""
+
+    def __init__(self, files: list[File], columns: Columns) -> None:
+        self.rows = self.dropped = 0
+        self.names = {role: _name(file, role) for file in reversed(files) for role in file.roles}
+        self.names.pop("date", None)
+        self.text = {role: TextColumn() for role in self.names if role != "time"}
+        self.times = TimeColumn(columns)
+        self._files, self._drop_missing = files, columns.drop_missing
+        for file in files:
+            with self.locating([file]), naming(file.path):
+                for batch in _batches(file):
+                    self._add(self._complete(batch))
+
+    @contextlib.contextmanager
+    def locating(self, files: list[File] | None = None) -> Iterator[None]:
+        """Turn a `BadValue` into a `LogError` with the first line that holds the value."""
+        try:
+            yield
+        except BadValue as bad:
+            files = [file for file in files or self._files if bad.role in file.roles]
+            value = shown(bad.text) if bad.text else f"the {bad.role}"
+            for file in files:
+                if (row := _find(file, bad)) is not None:
+                    where = f"{file.path}, {file.place(row)}"
+                    break
+            else:  # one of several categories in a cell
+                file, where = files[0], str(files[0].path)
+            column = _name(file, bad.role)
+            raise LogError(f"{where}, column {column!r}: {value} {bad.problem}") from None
+
+    def _complete(self, batch: dict[str, pa.Array]) -> dict[str, pa.Array]:
+        for role in (*EVENT_ROLES, "basket"):
+            if role not in batch:
+                continue
+            cells = batch[role]
+            is_text = pa.types.is_string(cells.type)
+            missing = pc.equal(cells, "") if is_text else cells.is_null(nan_is_null=True)
+            if missing.true_count and not self._drop_missing:
+                raise BadValue(role, "", "is missing. Fill it in, or ask to drop missing rows")
+            if missing.true_count:
+                self.dropped += missing.true_count
+                batch = {name: column.filter(pc.invert(missing)) for name, column in batch.items()}
+        return batch
+
+    def _add(self, batch: dict[str, pa.Array]) -> None:
+        rows = len(batch["item"])
+        if not rows:
+            return
+        self.rows += rows
+        if "time" in batch:
+            self.times.add(batch["time"])
+        for role, column in self.text.items():
+            column.add(batch[role] if role in batch else pa.repeat("", rows))
+
+
+def _batches(file: File) -> Iterator[dict[str, pa.Array]]:
+    for batch in file.batches():
+        if "date" in batch:
+            batch["time"] = with_dates(batch["time"], batch.pop("date"))
+        yield batch
+
+
+def _find(file: File, bad: BadValue) -> int | None:
+    start = 0
+    for batch in _batches(file):
+        row = pc.index(text_of(batch[bad.role]), bad.text).as_py()
+        if row >= 0:
+            return start + row
+        start += len(batch[bad.role])
+    return None
+
+
+def _name(file: File, role: str) -> str:
+    return file.header[file.roles[role]] or str(file.roles[role] + 1)
