@@ -49,7 +49,7 @@ setup(
     ext_modules=[
         Extension(
             "megatron_dynemb.kernels._native",
-            sources=find("*.cpp"),
+            sources=[path for path in find("*.cpp") if path != "csrc/bindings/cuda.cpp"],
             depends=find("*.h"),
             include_dirs=[
                 "csrc",
