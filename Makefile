@@ -4,7 +4,7 @@ BIN := .venv/bin
 CSRC := $(shell find csrc -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(CSRC)
 
-.PHONY: setup demo test lint bench test-megatron-0.21
+.PHONY: setup demo test lint bench bench-speed test-megatron-0.21
 
 setup: .venv/.installed
 
@@ -21,8 +21,11 @@ lint: setup
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CSRC) $(wildcard tests/*/*.cu)
 
-bench: .venv-bench/.installed
-	.venv-bench/bin/python -m tools.bench.speed
+# `make bench-speed ARGS="--only seq pool"` runs some of the contests; `ARGS=--help` lists them.
+bench-speed: .venv-bench/.installed
+	.venv-bench/bin/python -m tools.bench.speed $(ARGS)
+
+bench: bench-speed
 	.venv-bench/bin/python -m tools.bench.memory
 	.venv-bench/bin/python -m tools.bench.traffic
 
@@ -39,8 +42,9 @@ test-megatron-0.21: .venv-megatron-0.21/.installed
 .venv-bench/.installed: $(BUILD_INPUTS)
 	test -x .venv-bench/bin/pip || $(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/pip install -q -c constraints.txt torch
-	.venv-bench/bin/pip install -q -c constraints.txt -e . click
-	.venv-bench/bin/pip install -q --no-deps fbgemm-gpu-cpu==1.8.0
+	.venv-bench/bin/pip install -q -c constraints.txt -e . matplotlib \
+		click iopath pyre-extensions tensordict torchmetrics==1.0.3 tqdm
+	.venv-bench/bin/pip install -q --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
 	touch $@
 
 # megatron-core 0.21 needs Python 3.12. conda-forge has it, with a small CPU build of torch.

@@ -1,26 +1,33 @@
-"""The contestants. `prepare` converts the input, untimed, and returns the call that is timed."""
+"""What a contestant is, and the two that need no other package: ours and torch's."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 import megatron_dynemb as de
-from tools.bench.workloads import Microbatch, Workload, keys_of
+from tools.bench.workloads import Step, Workload, keys_of
 
 LR = 0.01
+_FILL_ROWS = 100_000
+
+Phases = Iterator[str]
+"""A training step. It yields the name of each phase as that ends."""
 
 
 class Side(Protocol):
-    def prepare(self, step: list[Microbatch]) -> Callable[[], None]: ...
+    def prepare(self, step: Step) -> Phases:
+        """Converts the input now, which is not timed. Iterating over the result takes the step."""
 
 
 class Ours:
-    """The public modules and optimizer, with Python and autograd included."""
+    """The public modules and optimizer with default options, Python and autograd included."""
 
-    def __init__(self, workload: Workload, upstream: list[Tensor], rule: str) -> None:
-        self._upstream, self._pooled = upstream, workload.longest_bag is not None
+    def __init__(
+        self, workload: Workload, upstream: list[Tensor], rule: str = "RowWiseAdagrad"
+    ) -> None:
+        self.rule, self._upstream, self._pooled = rule, upstream, workload.longest_bag is not None
         self.tables = [
             de.Table(f"t{i}", workload.dim, optimizer=getattr(de, rule)())
             for i in range(workload.tables)
@@ -32,11 +39,15 @@ class Ours:
             }
         )
         self._optimizer = de.EmbeddingOptimizer(self._model, lr=LR)
+        rows = self.tables[0].read(torch.arange(min(_FILL_ROWS, workload.stored_rows)))
         for table in self.tables:
-            for keys in keys_of(torch.arange(workload.rows)).split(100_000):
-                table.write(keys, table.read(keys))
+            for numbers in torch.arange(workload.stored_rows).split(_FILL_ROWS):
+                table.write(keys_of(numbers), rows[: len(numbers)])
 
-    def prepare(self, step: list[Microbatch]) -> Callable[[], None]:
+    def bytes_sent(self) -> int:
+        return sum(table.stats(local=True).bytes_sent for table in self.tables)
+
+    def prepare(self, step: Step) -> Phases:
         inputs = [
             {
                 table.name: de.Jagged(keys_of(rows), offsets) if self._pooled else keys_of(rows)
@@ -44,76 +55,46 @@ class Ours:
             }
             for microbatch in step
         ]
+        return self._train(inputs)
 
-        def run() -> None:
-            for features in inputs:
-                torch.autograd.backward(list(self._model(features).values()), self._upstream)
-            self._optimizer.step()
-            self._optimizer.zero_grad()
+    def _train(self, inputs: list[dict[str, Any]]) -> Phases:
+        for features in inputs:
+            outputs = list(self._model(features).values())
+            yield "forward"
+            torch.autograd.backward(outputs, self._upstream)
+            del outputs
+            yield "backward"
+        de.finalize_embedding_grads(self._model)
+        yield "finalize"
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        yield "update"
 
-        return run
 
+class SparseAdam:
+    """torch's `nn.Embedding` or `nn.EmbeddingBag` with `sparse=True`, and its optimizer."""
 
-class Torch:
-    """`nn.Embedding` or `nn.EmbeddingBag` with `sparse=True`, from the given first rows."""
-
-    def __init__(
-        self, workload: Workload, upstream: list[Tensor], rule: str, first_rows: list[Tensor]
-    ) -> None:
+    def __init__(self, workload: Workload, upstream: list[Tensor]) -> None:
         self._upstream, self._pooled = upstream, workload.longest_bag is not None
         options: dict[str, Any] = {"freeze": False, "sparse": True}
         if self._pooled:
             options |= {"mode": "sum", "include_last_offset": True}
         kind = nn.EmbeddingBag if self._pooled else nn.Embedding
-        self.modules = [kind.from_pretrained(rows, **options) for rows in first_rows]
-        weights = [module.weight for module in self.modules]
-        optimizer = torch.optim.SparseAdam if rule == "Adam" else torch.optim.Adagrad
-        self._optimizer = optimizer(weights, lr=LR)
+        shape = workload.stored_rows, workload.dim
+        self._modules = [kind.from_pretrained(torch.full(shape, 0.02), **options) for _ in upstream]
+        self._optimizer = torch.optim.SparseAdam([m.weight for m in self._modules], lr=LR)
+        torch.sparse.check_sparse_tensor_invariants.disable()  # its default, without the warning
 
-    def prepare(self, step: list[Microbatch]) -> Callable[[], None]:
-        def run() -> None:
-            for microbatch in step:
-                outputs = [
-                    module(rows, offsets) if self._pooled else module(rows)
-                    for module, (rows, offsets) in zip(self.modules, microbatch, strict=True)
-                ]
-                torch.autograd.backward(outputs, self._upstream)
-            self._optimizer.step()
-            self._optimizer.zero_grad()
-
-        return run
-
-
-class Fbgemm:
-    """FBGEMM's fused static table. It updates in every backward, so it cannot accumulate.
-
-    Single ids go in as bags of one, which is its fast path on a CPU.
-    """
-
-    def __init__(self, workload: Workload, upstream: list[Tensor]) -> None:
-        from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
-
-        place = ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU
-        self._module = ops.SplitTableBatchedEmbeddingBagsCodegen(
-            [(workload.rows, workload.dim, *place)] * workload.tables,
-            optimizer=ops.OptimType.EXACT_ROWWISE_ADAGRAD,
-            learning_rate=LR,
-            stochastic_rounding=False,
-            bounds_check_mode=ops.BoundsCheckMode.NONE,
-            device="cpu",
-        )
-        self._module.init_embedding_weights_uniform(-0.05, 0.05)
-        self._upstream = torch.cat(upstream, 1)
-
-    def prepare(self, step: list[Microbatch]) -> Callable[[], None]:
-        inputs = []
+    def prepare(self, step: Step) -> Phases:
         for microbatch in step:
-            lengths = torch.cat([feature.offsets.diff() for feature in microbatch])
-            offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-            inputs.append((torch.cat([feature.rows for feature in microbatch]), offsets))
-
-        def run() -> None:
-            for rows, offsets in inputs:
-                self._module(rows, offsets).backward(self._upstream)
-
-        return run
+            outputs = [
+                module(rows, offsets) if self._pooled else module(rows)
+                for module, (rows, offsets) in zip(self._modules, microbatch, strict=True)
+            ]
+            yield "forward"
+            torch.autograd.backward(outputs, self._upstream)
+            del outputs
+            yield "backward"
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        yield "update"

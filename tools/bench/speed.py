@@ -1,93 +1,117 @@
-"""Times a training step beside torch's sparse embeddings and FBGEMM, on one rank.
+"""Times a training step beside FBGEMM, TorchRec and torch, and checks our rows against an oracle.
 
 The sides take turns, step by step, on the same ids and threads. A shared machine moves absolute
-times, so the result is the ratio of the medians, with the quartiles of the steps' own ratios.
+times, so a result is the ratio of the medians, with the quartiles of the steps' own ratios.
 """
 
 import argparse
-import importlib.util
-import statistics
-import time
-from dataclasses import dataclass
+import functools
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
 
-import torch
+import torch.distributed as dist
 
 from megatron_dynemb import kernels
-from tools.bench.sides import Fbgemm, Ours, Side, Torch
-from tools.bench.workloads import WORKLOADS, Sampler, Workload, keys_of
+from megatron_dynemb.cli.failure import CommandError
+from megatron_dynemb.cli.ranks import run_on_ranks
+from tools.bench import plot, report, turns
+from tools.bench.contests import CONTESTS, Contest
+from tools.bench.sides import Ours
+from tools.bench.turns import Outcome
 
-WARM_UP_STEPS = 3
-PEERS = {"Adagrad": "torch Adagrad", "Adam": "torch SparseAdam", "RowWiseAdagrad": "FBGEMM"}
-
-
-@dataclass(frozen=True)
-class Comparison:
-    ours: list[float]
-    peer: list[float]
-    row_error: float | None  # against torch, where its formula is ours
-
-    def cells(self) -> list[str]:
-        ours, peer = statistics.median(self.ours), statistics.median(self.peer)
-        low, _, high = statistics.quantiles(
-            p / o for o, p in zip(self.ours, self.peer, strict=True)
-        )
-        error = "" if self.row_error is None else f"{self.row_error:.0e}"
-        ratio = f"**{peer / ours:.2f}** ({low:.2f} to {high:.2f})"
-        return [f"{1000 * ours:.1f}", f"{1000 * peer:.1f}", ratio, error]
+# Our tables ask for huge pages and keep their buffers. These give every side the same.
+_MEMORY_SETTINGS = {
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
+}
+_PACKAGES = "torch", "fbgemm-gpu-cpu", "torchrec", "matplotlib"
 
 
-def compare(workload: Workload, rule: str, steps: int) -> Comparison:
-    sampler = Sampler(workload)
-    upstream, keys = sampler.upstream_gradients(), keys_of(torch.arange(workload.rows))
-    ours = Ours(workload, upstream, rule)
-    peer: Side
-    if rule == "RowWiseAdagrad":
-        peer = Fbgemm(workload, upstream)
-    else:
-        peer = Torch(workload, upstream, rule, [table.read(keys) for table in ours.tables])
-    times: dict[Side, list[float]] = {ours: [], peer: []}
-    for turn in range(WARM_UP_STEPS + steps):
-        step = sampler.step()
-        for side in (ours, peer) if turn % 2 else (peer, ours):
-            run = side.prepare(step)
-            start = time.perf_counter()
-            run()
-            times[side].append(time.perf_counter() - start)
-    row_error = None
-    if isinstance(peer, Torch) and rule == "Adagrad":
-        pairs = zip(ours.tables, (module.weight.detach() for module in peer.modules), strict=True)
-        row_error = max(
-            float(((table.read(keys) - rows).norm(dim=1) / rows.norm(dim=1)).max())
-            for table, rows in pairs
-        )
-        if not row_error <= 1e-5:
-            raise SystemExit(f"our rows differ from torch's by {row_error:.1e} of their size")
-    return Comparison(times[ours][WARM_UP_STEPS:], times[peer][WARM_UP_STEPS:], row_error)
+def measure(contest: Contest, steps: int) -> Outcome:
+    """In new processes, so that no contest inherits another's memory."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "outcome.json")
+        run_on_ranks(functools.partial(_on_rank, contest, steps, path), ranks=contest.ranks)
+        return Outcome(**json.loads(path.read_text()))
+
+
+def _on_rank(contest: Contest, steps: int, path: Path) -> None:
+    outcome = turns.run(contest, steps)
+    if dist.get_rank() == 0:
+        path.write_text(json.dumps(asdict(outcome)))
+
+
+def _processor() -> str:
+    info = dict(re.findall(r"^(.*?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    name = info.get("model name", platform.machine())
+    if "cpu family" in info:
+        name += f" (family {info['cpu family']}, model {info['model']})"
+    return f"{len(os.sched_getaffinity(0))} cores of an {name}, {kernels.instruction_set()}"
+
+
+def write(outcomes: dict[str, Outcome], steps: int, versions: dict[str, str], folder: Path) -> str:
+    """Writes speed.md, speed.json and speed.svg, and returns the first's text."""
+    results = [(CONTESTS[name], outcome) for name, outcome in outcomes.items()]
+    ratios = {name: report.ratios(CONTESTS[name], outcome) for name, outcome in outcomes.items()}
+    contests = {
+        name: {"ratios": [asdict(r) | {"met": r.met} for r in ratios[name]], **asdict(outcome)}
+        for name, outcome in outcomes.items()
+    }
+    record = {"processor": _processor(), "versions": versions, "contests": contests}
+    (folder / "speed.json").write_text(json.dumps(record, indent=1))
+    packages = ", ".join(map(" ".join, versions.items()))
+    text = f"{_processor()}; {packages}; {steps} steps\n\n{report.markdown(results)}"
+    (folder / "speed.md").write_text(text)
+    against_peers = [
+        ratios[name][0]
+        for name in outcomes
+        if all(rival.make is not Ours for rival in CONTESTS[name].rivals.values())
+    ]
+    if against_peers:
+        plot.draw(against_peers, f"A training step on {_processor()}", folder / "speed.svg")
+    return text
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--optimizers", nargs="+", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--steps", type=int, default=20)
-    options = parser.parse_args()
-    if options.steps < 2 or min(options.threads) < 1:
-        parser.error("--steps must be at least 2, and --threads at least 1")
-    if "RowWiseAdagrad" in options.optimizers and not importlib.util.find_spec("fbgemm_gpu"):
-        parser.error("FBGEMM is not installed: run `make bench`, or pass --optimizers Adagrad Adam")
-    torch.sparse.check_sparse_tensor_invariants.disable()  # its default, without the warning
-    print(
-        f"torch {torch.__version__}, {kernels.instruction_set()} kernels, {options.steps} steps\n"
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=CONTESTS,
+        default=list(CONTESTS),
+        metavar="CONTEST",
+        help=f"of {', '.join(CONTESTS)}; more-rows needs 14 GB of memory",
     )
-    print("| Workload | Threads | Peer | Ours, ms | Peer, ms | Times as fast | Row error |")
-    print("|---" * 7 + "|")
-    for name in options.workloads:
-        for threads in options.threads:
-            torch.set_num_threads(threads)
-            for rule in options.optimizers:
-                cells = compare(WORKLOADS[name], rule, options.steps).cells()
-                print("|", " | ".join([name, str(threads), PEERS[rule], *cells]), "|", flush=True)
+    parser.add_argument("--steps", type=int, default=20, help="timed steps of each side")
+    parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="for the results")
+    options = parser.parse_args()
+    if options.steps < 2:
+        parser.error("--steps must be at least 2")
+    try:
+        versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
+        options.out.mkdir(parents=True, exist_ok=True)
+    except importlib.metadata.PackageNotFoundError as error:
+        parser.error(f"{error.name} is not installed: run `make bench-speed`")
+    except OSError as error:
+        parser.error(f"--out: {error}")
+    os.environ.update(_MEMORY_SETTINGS)
+    outcomes: dict[str, Outcome] = {}
+    for name in options.only:
+        print(f"{CONTESTS[name].title} ...", file=sys.stderr, flush=True)
+        try:
+            outcomes[name] = measure(CONTESTS[name], options.steps)
+        except CommandError as error:
+            raise SystemExit(f"{name}: {error}") from None
+        text = write(outcomes, options.steps, versions, options.out)  # a failure keeps the rest
+    print(text)
 
 
 if __name__ == "__main__":

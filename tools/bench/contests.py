@@ -1,0 +1,127 @@
+"""Who runs against whom, on what, and the target."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tools.bench.copies import Copies
+from tools.bench.peers import SHARDINGS, Fbgemm, ManagedCollision, TorchRec
+from tools.bench.sides import Ours, Side, SparseAdam
+from tools.bench.workloads import WORKLOADS, Workload
+
+OURS, COPIES = "ours", "copies"
+
+
+class Entrant(NamedTuple):
+    make: Callable[[Workload, list[Tensor]], Side]
+    workload: Workload
+
+
+class Target(NamedTuple):
+    """Our speed is at least `ratio` times the rival's, or with `of_time` our time at most that."""
+
+    ratio: float
+    of_time: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contest:
+    title: str
+    ours: Entrant
+    rivals: dict[str, Entrant]
+    """The target is against the fastest of these."""
+    target: Target
+    others: dict[str, Entrant]
+    """Reported, with no target."""
+    ranks: int = 1
+    threads: int = 1
+    traffic_target: float | None = None
+    """The most that we may send, as a share of one row each way for each id of another rank."""
+
+    @property
+    def entrants(self) -> dict[str, Entrant]:
+        return {OURS: self.ours, **self.rivals, **self.others}
+
+
+def _against_fbgemm(title: str, workload: Workload, target: Target, threads: int = 1) -> Contest:
+    others = {"FBGEMM as shipped": Entrant(partial(Fbgemm, as_shipped=True), workload)}
+    if threads == 1 and workload.microbatches > 1:
+        others[COPIES] = Entrant(Copies, workload)
+    return Contest(
+        title=title,
+        ours=Entrant(Ours, workload),
+        rivals={"FBGEMM": Entrant(Fbgemm, workload)},
+        target=target,
+        others=others,
+        threads=threads,
+    )
+
+
+def _against_sparse_adam(name: str) -> Contest:
+    return Contest(
+        title=f"{name}, Adam",
+        ours=Entrant(partial(Ours, rule="Adam"), WORKLOADS[name]),
+        rivals={"torch SparseAdam": Entrant(SparseAdam, WORKLOADS[name])},
+        target=Target(8),
+        others={},
+    )
+
+
+def _against_torchrec(name: str, ratio: float, traffic_target: float | None = None) -> Contest:
+    workload = WORKLOADS[name]
+    return Contest(
+        title=f"{name}, 2 ranks",
+        ours=Entrant(Ours, workload),
+        rivals={
+            f"TorchRec {sharding}": Entrant(partial(TorchRec, sharding=sharding), workload)
+            for sharding in SHARDINGS
+        },
+        target=Target(ratio),
+        others={COPIES: Entrant(Copies, workload)},
+        ranks=2,
+        traffic_target=traffic_target,
+    )
+
+
+def _against_ourselves(change: str, workload: Workload, ratio: float) -> Contest:
+    return Contest(
+        title=f"SEQ, {change}",
+        ours=Entrant(Ours, workload),
+        rivals={"ours on SEQ": Entrant(Ours, _SEQ)},
+        target=Target(ratio, of_time=True),
+        others={},
+    )
+
+
+_SEQ, _POOL, _MANY = WORKLOADS["SEQ"], WORKLOADS["POOL"], WORKLOADS["MANY"]
+_AS_FAST, _CLOSE = Target(1), Target(1.3, of_time=True)
+
+CONTESTS = {
+    "seq": _against_fbgemm("SEQ", _SEQ, _AS_FAST),
+    "seq-2-threads": _against_fbgemm("SEQ, 2 threads", _SEQ, _AS_FAST, threads=2),
+    "pool": _against_fbgemm("POOL", _POOL, _AS_FAST),
+    "pool-2-threads": _against_fbgemm("POOL, 2 threads", _POOL, _AS_FAST, threads=2),
+    "many": _against_fbgemm("MANY", _MANY, _CLOSE),
+    "seq-1-microbatch": _against_fbgemm("SEQ, 1 microbatch", replace(_SEQ, microbatches=1), _CLOSE),
+    "pool-1-microbatch": _against_fbgemm(
+        "POOL, 1 microbatch", replace(_POOL, microbatches=1), _CLOSE
+    ),
+    "seq-adam": _against_sparse_adam("SEQ"),
+    "pool-adam": _against_sparse_adam("POOL"),
+    "seq-2-ranks": _against_torchrec("SEQ", 3, traffic_target=1 / 3),
+    "pool-2-ranks": _against_torchrec("POOL", 1.3),
+    "many-2-ranks": _against_torchrec("MANY", 1.3),
+    "unbounded-keys": Contest(
+        title="SEQ, unbounded keys",
+        ours=Entrant(Ours, _SEQ),
+        rivals={"TorchRec MCH": Entrant(ManagedCollision, _SEQ)},
+        target=Target(6),
+        others={"MCH, admitting no key": Entrant(partial(ManagedCollision, interval=100), _SEQ)},
+    ),
+    "new-keys": _against_ourselves("every key new", replace(_SEQ, new_keys=True), 3),
+    "more-rows": _against_ourselves("10 times the rows", replace(_SEQ, spacing=10), 1.3),
+    "more-microbatches": _against_ourselves("80 microbatches", replace(_SEQ, microbatches=80), 10),
+}
