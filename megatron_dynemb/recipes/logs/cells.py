@@ -1,13 +1,12 @@
 """Cells as text: decoding them, and the spellings of nothing and of numbers."""
 
-import re
 from decimal import Decimal
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 # How databases, pandas, R and spreadsheets write a missing value.
-MISSING = ("", "NULL", "null", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", r"\N")
+MISSING = ["", *r"NULL null None NA N/A n/a #N/A <NA> NaN nan NaT \N".split()]  # noqa: SIM905
 SCIENTIFIC = r"-?[0-9](?:[.,][0-9]+)?[eE]\+[0-9]{1,2}"
 
 
@@ -49,7 +48,7 @@ def written_out(scientific: str) -> str | None:
     R writes round numbers this way, and loses nothing. Spreadsheets do so from 12 digits on, and
     keep about 6.
     """
-    number = Decimal(re.sub(",", ".", scientific))
+    number = Decimal(scientific.replace(",", "."))
     if abs(number) >= 10**11 and int(number.as_tuple().exponent) > 0:
         return None
     return f"{number:f}"

@@ -18,6 +18,8 @@ _NANOS = {"days": DAY * 1000, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _SIZES = np.array([10**8, 10**11, 10**14, 10**17])
 _UNITS = ("s", "s", "ms", "us", "ns")
 _DIGITS_OF_DATES = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+_SPREADSHEET_1970 = 25_569
+_SPREADSHEET_DAYS = range(32_874, 54_789)  # 1990 to 2049
 
 
 class Epochs:
@@ -27,7 +29,7 @@ class Epochs:
         self._unit = unit
         self._example_of_size: dict[int, str] = {}
         self._all_dates = unit is None
-        self._as_dates: list[tuple[Ints, Ints]] = []
+        self._dates: list[tuple[Ints, Ints]] = []
 
     def read(self, cells: pa.Array) -> Ints:
         """Microseconds, which `finish` may still change in place."""
@@ -42,21 +44,24 @@ class Epochs:
         micros = np.where(nanos > 1, whole * (nanos // 1000), whole // 1000)
         if fraction is not None:
             micros += np.rint(fraction * (nanos // 1000)).astype(np.int64)
-        if self._all_dates and (dates := _digits_as_dates(whole)) is not None:
-            self._as_dates.append((micros, dates))
+        if self._all_dates and (dates := _as_dates(whole, fraction)) is not None:
+            self._dates.append((micros, dates))
         else:
-            self._all_dates, self._as_dates = False, []
+            self._all_dates, self._dates = False, []
         return micros
 
     def finish(self, *, beside_dates: bool) -> None:
-        if self._all_dates:
-            for micros, dates in self._as_dates:
-                micros[:] = dates
+        for micros, dates in self._dates:
+            micros[:] = dates
+        self._dates = []
         if self._all_dates or self._unit:
             return
         examples = self._example_of_size
         if beside_dates and 0 in examples:
-            problem = "is a small number among dates. Write all times in one way"
+            problem = (
+                "is a small number, and the log also has dates. "
+                "Write all times in one way, or give the time column or its unit"
+            )
             raise BadValue("time", examples[0], problem)
         sizes = sorted(size for size in examples if size > 0)
         if len(sizes) > 1:
@@ -102,8 +107,11 @@ def _split(cells: pa.Array) -> tuple[Ints, np.ndarray | None]:
     return parts.field("whole").cast(pa.int64()).to_numpy(), sign * fraction.to_numpy()
 
 
-def _digits_as_dates(whole: Ints) -> Ints | None:
-    """20240131 and 20240131235900 as dates, if all of the numbers are such."""
+def _as_dates(whole: Ints, fraction: np.ndarray | None) -> Ints | None:
+    """20240131, 20240131235900 or a spreadsheet's 45322.5 as dates, if all numbers are such."""
+    if int(whole.min()) in _SPREADSHEET_DAYS and int(whole.max()) in _SPREADSHEET_DAYS:
+        days = whole - _SPREADSHEET_1970 + (0 if fraction is None else fraction)
+        return np.rint(days * 86_400).astype(np.int64) * SECOND
     low, high = str(whole.min()), str(whole.max())
     spelling = _DIGITS_OF_DATES.get(len(low))
     if spelling is None or len(high) != len(low) or not "19" <= low <= high < "21":

@@ -1,6 +1,9 @@
 """From a column of ids to table keys. Ids are text throughout, so none is ever rounded."""
 
+import re
+import unicodedata
 from collections.abc import Iterator
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +19,7 @@ from megatron_dynemb.recipes.logs.errors import BadValue, shown
 Codes = NDArray[np.int32]
 _LEAST_MERGE = 1 << 20
 _HASHED_AT_ONCE = 1 << 16
+_RATING = re.compile(r"[-+]?[0-9]+[.,][0-9]+(e[-+]?[0-9]{1,2})?")
 _ROUNDED = "was saved as a floating-point number, which loses digits. Export the column as text"
 
 
@@ -53,7 +57,7 @@ class TextColumn:
 
 def keys_of(role: str, distinct: pa.Array) -> tuple[Ints, IdMap]:
     """The key of each text, and the way back. Refuses two ids with one key."""
-    ids = _spell_ratings(distinct) if role == "action" else _spell_integers(role, distinct)
+    ids = _spell_actions(distinct) if role == "action" else _spell_integers(role, distinct)
     keys = hash_keys(_each(ids)).numpy()
     sorted_keys, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
     known = IdMap(sorted_keys, ids.take(firsts))
@@ -73,13 +77,13 @@ def _each(text: pa.Array) -> Iterator[str]:
 def _spell_integers(role: str, ids: pa.Array) -> pa.Array:
     """Turn 7.0 and 1e+05 back into integers, and refuse those that lost digits on the way.
 
-    Among ids such as 7.1 or 7.x, 7.0 is a name like them and stays.
+    Beside an id such as 7.1, 7.0 is a name like it and stays. So does 7.000, which may be 7000.
     """
     floats = matching(ids, SCIENTIFIC)
-    if pc.all(matching(ids, rf"(?:-?[0-9]+(?:[.,]0{{1,2}}|\.0{{4,}})?|{SCIENTIFIC})?")).as_py():
-        floats = pc.or_(floats, pc.match_substring_regex(ids, "[.,]"))
+    if not matching(ids, r"-?[0-9]+[.,]0*[1-9][0-9]*").true_count:
+        floats = pc.or_(floats, matching(ids, r"-?(?:0|[1-9][0-9]*)[.,](?:0|00|0{4,})"))
     spelled = []
-    for text in ids.filter(floats).to_pylist():
+    for text in _each(ids.filter(floats)):
         digits = written_out(text) if "+" in text else text.replace(",", ".")
         whole, _, fraction = (digits or "").partition(".")
         if not 0 < len(whole) < 20 or fraction.strip("0") or abs(int(whole)) >= 2**53:
@@ -88,7 +92,11 @@ def _spell_integers(role: str, ids: pa.Array) -> pa.Array:
     return pc.replace_with_mask(ids, floats, pa.array(spelled, ids.type)) if spelled else ids
 
 
-def _spell_ratings(actions: pa.Array) -> pa.Array:
-    """4, 4.0 and 4,00 are one rating, as are 4.5 and 4,50."""
-    actions = pc.replace_substring_regex(actions, r"^(-?[0-9]+)[.,]0+$", r"\1")
-    return pc.replace_substring_regex(actions, r"^(-?[0-9]+)[.,]([0-9]*[1-9])0*$", r"\1.\2")
+def _spell_actions(actions: pa.Array) -> pa.Array:
+    """Actions are words and numbers, not ids: Buy is buy, and 4,50 is 4.5."""
+    words = (unicodedata.normalize("NFKC", text).casefold() for text in _each(actions))
+    spelled = [
+        f"{Decimal(word.replace(',', '.')).normalize():f}" if _RATING.fullmatch(word) else word
+        for word in words
+    ]
+    return pa.array(spelled, actions.type)

@@ -79,7 +79,7 @@ def find_layout(lines: list[str], request: Request, implied: list[str] | None) -
 
 def _under_a_header(separator: str, rows: list[Row], request: Request) -> Layout | None:
     for index, (number, cells) in enumerate(rows):
-        if len(cells) < 2:
+        if len(cells) < 2:  # a title such as "Product" is no header
             continue
         try:
             roles = request.match(cells)
@@ -106,8 +106,8 @@ def _by_position(separator: str, rows: list[Row], request: Request) -> Layout:
         roles = request.match(cells)
     except LogError as error:
         raise LogError(f"line {number}: {error}") from None
-    time = cells[roles["time"]] if "time" in roles else ""
-    if time not in MISSING and not _LIKE_A_TIME.fullmatch(time):
+    time = cells[roles["time"]] if "time" in roles else None
+    if time is None or not (time in MISSING or _LIKE_A_TIME.fullmatch(time)):
         return Layout(separator=separator, header=cells, roles=roles, skipped=number)
     header = [""] * len(cells)
     return Layout(

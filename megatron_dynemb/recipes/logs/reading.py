@@ -1,7 +1,6 @@
 """From a path to a `Log`."""
 
 import os
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ from megatron_dynemb.recipes.logs.columns import EVENT_ROLES, ITEM_ROLES, Column
 from megatron_dynemb.recipes.logs.errors import LogError
 from megatron_dynemb.recipes.logs.files import item_file, log_files, open_file
 from megatron_dynemb.recipes.logs.ids import keys_of
-from megatron_dynemb.recipes.logs.items import split_categories, text_by_item
+from megatron_dynemb.recipes.logs.items import ItemData
 from megatron_dynemb.recipes.logs.log import Log
 from megatron_dynemb.recipes.logs.scanning import Scan
 
@@ -34,93 +33,56 @@ def read_log(
     paths = log_files(Path(path))
     item_path = item_file(paths[0]) if items is None else Path(items)
     if item_path:
-        paths = [p for p in paths if p.resolve() != item_path.resolve()] or paths
-    wanted = columns.wanted(*EVENT_ROLES, "action", "basket", *ITEM_ROLES)
-    given = [role for role, column in wanted.items() if column is not None]
-    required = (*EVENT_ROLES, *(r for r in given if not (item_path and r in ITEM_ROLES)))
-    request = Request(wanted, tuple(dict.fromkeys(required)))
-    scan = Scan([open_file(file, request) for file in paths], columns)
+        paths = [file for file in paths if file.resolve() != item_path.resolve()] or paths
+    request = _request(columns, with_item_file=item_path is not None)
+    files = [open_file(file, request) for file in paths]
+    scan = Scan(files, columns)
     if not scan.rows:
         reason = f": all {scan.dropped} rows lack a value" if scan.dropped else ""
         raise LogError(f"{path}: found no events{reason}")
 
     keys: dict[str, Ints] = {}
     known = {"action": IdMap.empty()}
-    side = _ItemColumns(columns)
     with scan.locating():
-        micros = scan.times.finish()
-        for role in ("item", "user", "action", "basket"):
-            if role in scan.text:
-                distinct, codes = scan.text.pop(role).finish()
-                distinct_keys, known[role] = keys_of(role, distinct)
-                if role == "item":
-                    side.take(scan, known[role], distinct_keys, codes)
-                keys[role] = distinct_keys[codes]
-                pa.default_memory_pool().release_unused()
-    if item_path:
-        side.read(item_path, known["item"])
-    if not columns.same_time_is_basket:
-        keys["basket"] = np.arange(scan.rows)
-    count = len(known["item"].keys)
-    nothing = pa.nulls(count, pa.large_string())
-    item_categories, categories = side.categories or split_categories(nothing, "|")
+        two_times = columns.time is None and any("date" in file.roles for file in files)
+        micros = scan.times.finish(beside_dates=two_times)
+        for role in (role for role in ("item", "user", "action", "basket") if role in scan.text):
+            distinct, codes = scan.text.pop(role).finish()
+            distinct_keys, known[role] = keys_of(role, distinct)
+            if role == "item":
+                side = ItemData(known[role], columns)
+                side.take(scan, distinct_keys, codes)
+            keys[role] = distinct_keys[codes]
+            del distinct, codes
+            # Arrow's allocator would keep what was freed, where numpy cannot use it.
+            pa.default_memory_pool().release_unused()
+    if item_path and not side.read(item_path, scan.names["item"]) and items is not None:
+        raise LogError(
+            f"{items}: found no name or category of any item in the log. "
+            "Give the name or category column, and check that both files have the same ids"
+        )
     return Log(
         users=keys["user"],
         items=keys["item"],
         micros=micros,
         actions=keys.get("action"),
-        baskets=keys.get("basket"),
+        baskets=keys.get("basket") if columns.same_time_is_basket else np.arange(scan.rows),
         catalog=Catalog(
             users=known["user"],
             items=known["item"],
             actions=known["action"],
-            categories=categories,
-            names=nothing if side.names is None else side.names,
-            item_categories=item_categories,
+            categories=side.categories,
+            names=side.names,
+            item_categories=side.item_categories,
         ),
         columns={r: name for r, name in scan.names.items() if r not in ITEM_ROLES} | side.found,
         dropped=scan.dropped,
     )
 
 
-@dataclass
-class _ItemColumns:
-    """Names and categories. A file of items supplies what the log does not."""
-
-    columns: Columns
-    names: pa.Array | None = None
-    categories: tuple[pa.LargeListArray, IdMap] | None = None
-    found: dict[str, str] = field(default_factory=dict)
-
-    def take(self, scan: Scan, items: IdMap, keys: Ints, codes: np.ndarray) -> None:
-        for role in ITEM_ROLES:
-            if role not in scan.text:
-                continue
-            rows = items.rows(keys).astype(np.int32)[codes]
-            check = getattr(self.columns, role) is None
-            text = text_by_item(scan.text.pop(role), rows, len(items.keys), check=check)
-            if text is None:
-                continue
-            name = self.found[role] = scan.names[role]
-            if role == "name":
-                self.names = text
-            else:
-                self.categories = split_categories(text, " " if name.endswith("_seq") else "|")
-
-    def read(self, path: Path, items: IdMap) -> None:
-        wanted = self.columns.wanted(*(role for role in ITEM_ROLES if role not in self.found))
-        if not wanted:
-            return
-        required = ("item", *(role for role, column in wanted.items() if column is not None))
-        item = self.columns.wanted("item")["item"]
-        try:
-            if not isinstance(item, str):
-                raise LogError
-            file = open_file(path, Request({"item": item} | wanted, required))
-        except LogError:
-            file = open_file(path, Request({"item": None} | wanted, required))
-        scan = Scan([file], replace(self.columns, drop_missing=True))
-        if scan.rows:
-            with scan.locating():
-                distinct, codes = scan.text.pop("item").finish()
-                self.take(scan, items, keys_of("item", distinct)[0], codes)
+def _request(columns: Columns, *, with_item_file: bool) -> Request:
+    """The log must have each column that was given, unless the file of items may have it."""
+    wanted = columns.wanted(*EVENT_ROLES, "action", "basket", *ITEM_ROLES)
+    elsewhere = [r for r in ITEM_ROLES if with_item_file and isinstance(wanted.get(r), str)]
+    required = (r for r in wanted if r in EVENT_ROLES or wanted[r] is not None)
+    return Request(wanted, tuple(role for role in required if role not in elsewhere))

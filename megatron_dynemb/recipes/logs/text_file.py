@@ -17,7 +17,7 @@ from megatron_dynemb.recipes.logs.columns import Request
 from megatron_dynemb.recipes.logs.errors import LogError
 from megatron_dynemb.recipes.logs.layout import SPACES, Row, find_layout, is_quoted, rows_of
 
-_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh9": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}
 _HEAD_LINES = 100
 # Arrow reads some 32 blocks ahead, and a row must fit in a block.
 _BLOCKS = (1 << 21, 1 << 24)
@@ -85,8 +85,8 @@ class TextFile:
         for number, cells in self._rows(strict=strict):
             if len(cells) != len(self.header):
                 raise LogError(
-                    f"line {number}: it has {len(cells)} cells, and the table {len(self.header)} "
-                    "columns. Complete or remove it, or quote the cells that hold a separator"
+                    f"line {number}: expected {len(self.header)} cells, found {len(cells)}. "
+                    "Complete or remove it, or quote the cells that hold a separator"
                 )
 
     def _cells(self) -> Iterator[list[pa.Array]]:

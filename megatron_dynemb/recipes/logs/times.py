@@ -15,7 +15,7 @@ from megatron_dynemb.recipes.logs.errors import BadValue, shown
 
 TIME_OF_DAY = r"[0-9]{1,2}:[0-9]{2}[^/]*"
 _AROUND_CLOCK = (
-    r"(?s)^(?P<before>.*?)(?:(?P<h>[0-9]{1,2}):(?P<m>[0-9]{2})"
+    r"(?s)^(?P<before>.*?)(?:(?:^|[\s\pZTt:_,@])(?P<h>[0-9]{1,2}):(?P<m>[0-9]{2})"
     r"(?::(?P<s>[0-9]{2})(?:[.,](?P<us>[0-9]{1,6})[0-9]*)?)?(?P<after>.*))?$"
 )
 _NOT_A_TIME = "is not a time. Write it like 2024-01-31 23:59:00+01:00, or as seconds since 1970"
@@ -28,7 +28,9 @@ class TimeColumn:
     def __init__(self, columns: Columns) -> None:
         self._order = columns.date_order
         self._epochs = Epochs(columns.time_unit)
+        self._has_dates = False
         self._parts: list[Ints] = []
+        # Batches of both numbers and dates, whose two halves are final only in `finish`.
         self._mixed: list[tuple[Ints, np.ndarray, Ints, Ints]] = []
         # Times of day, and the number of each one's day, which is added once the order is known.
         self._undated: list[tuple[Ints, np.ndarray]] = []
@@ -38,7 +40,8 @@ class TimeColumn:
 
     def add(self, cells: pa.Array) -> None:
         """Take text, numbers or timestamps, of which none is missing."""
-        if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
+        if pa.types.is_timestamp(cells.type):
+            self._has_dates = True
             stamps = cells.cast(pa.timestamp("us"), safe=False)
             self._parts.append(stamps.cast(pa.int64()).to_numpy())
         elif pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type):
@@ -46,8 +49,9 @@ class TimeColumn:
         else:
             self._parts.append(self._read_text(cells))
 
-    def finish(self) -> Ints:
-        self._epochs.finish(beside_dates=bool(self._example_of))
+    def finish(self, *, beside_dates: bool) -> Ints:
+        """`beside_dates` says that another column of the log might be the time."""
+        self._epochs.finish(beside_dates=beside_dates or self._has_dates)
         if len(self._example_of) > 1 and any(day.offset for day, _ in self._days):
             problem = f"has no time zone, unlike {shown(self._example_of['zone'])}. Give all one"
             raise BadValue("time", self._example_of["local"], problem)
@@ -75,6 +79,7 @@ class TimeColumn:
         return micros
 
     def _read_dates(self, text: pa.Array) -> Ints:
+        self._has_dates = True
         # Arrow reads plain ISO 8601 many times faster than the general way below.
         with contextlib.suppress(pa.ArrowInvalid):
             micros = text.cast(pa.timestamp("us")).cast(pa.int64()).to_numpy()
