@@ -9,12 +9,13 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from megatron_dynemb.cli import doctor, exporting, importing, inspecting, train
+from megatron_dynemb.cli import doctor, exporting, importing, inspecting, recommend, train
 from megatron_dynemb.cli.failure import CommandError
 from megatron_dynemb.errors import TableError
 
 _COMMANDS = {
     "train": train,
+    "recommend": recommend,
     "inspect": inspecting,
     "export": exporting,
     "import": importing,

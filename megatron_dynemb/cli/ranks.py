@@ -1,4 +1,4 @@
-"""Start ranks on this machine, and leave none behind however the job ends."""
+"""Start ranks on this machine, or join those of `torchrun`, and leave none behind."""
 
 import contextlib
 import multiprocessing
@@ -9,40 +9,125 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
 
 from megatron_dynemb.cli.failure import CommandError
+from megatron_dynemb.errors import TableError
+
+Main = Callable[[], int | None]
+_MOST_RANKS = 1024
+_TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
 
 
-def run_on_ranks(main: Callable[[], None], *, ranks: int) -> None:
-    """Run `main`, which must pickle, in `ranks` processes that form a gloo group over loopback.
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    ranks: int
+    on_gpus: bool
+    by_torchrun: bool
 
-    The first rank to fail ends the others and is the only one reported, since their errors would
-    only say that it has gone.
+
+def plan(device: str, ranks: int | None, *, unit: int) -> Launch:
+    """What `--device` and `--ranks` come to here. A default is a multiple of `unit` ranks."""
+    by_torchrun = all(name in os.environ for name in _TORCHRUN)
+    if ranks is not None and by_torchrun:
+        raise CommandError("torchrun has started the ranks, so leave out --ranks", status=2)
+    if ranks is not None and not 1 <= ranks <= _MOST_RANKS:
+        expected = f"a whole number from 1 to {_MOST_RANKS}"
+        raise CommandError(f"--ranks: expected {expected}, got {ranks}", status=2)
+    gpus = 0 if device == "cpu" else _count_gpus()
+    if device == "cuda" and not gpus:
+        raise CommandError("--device cuda: torch finds no GPU here", status=2)
+    if by_torchrun:
+        ranks, here = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_RANK"]) + 1
+    else:
+        ranks = here = ranks or max((gpus or 2) // unit, 1) * unit
+    if 0 < gpus < here:
+        problem = f"{here} ranks need a GPU each, and this machine has {gpus}"
+        raise CommandError(f"{problem}: start fewer, or pass --device cpu", status=2)
+    return Launch(ranks=ranks, on_gpus=gpus > 0, by_torchrun=by_torchrun)
+
+
+def run_on_ranks(
+    main: Main, *, ranks: int, on_gpus: bool = False, by_torchrun: bool = False
+) -> None:
+    """Runs `main`, which must pickle, on each rank of a default process group.
+
+    If `main` stops for a signal, it returns the signal's number.
+    """
+    launch = Launch(ranks=ranks, on_gpus=on_gpus, by_torchrun=by_torchrun)
+    if by_torchrun:
+        stopped = _in_group(main, launch, int(os.environ["LOCAL_RANK"]))
+    else:
+        stopped = _supervise(main, launch)
+    if stopped == signal.SIGINT:
+        raise KeyboardInterrupt
+    if stopped:
+        raise CommandError("terminated", status=128 + stopped)
+
+
+def _count_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def _in_group(main: Main, launch: Launch, local_rank: int, **meeting: Any) -> int:
+    import torch
+    import torch.distributed as dist
+
+    if launch.on_gpus:
+        torch.cuda.set_device(local_rank)
+    dist.init_process_group("nccl" if launch.on_gpus else "gloo", **meeting)
+    stopped = main() or 0
+    dist.barrier()
+    dist.destroy_process_group()
+    return stopped
+
+
+def _supervise(main: Main, launch: Launch) -> int:
+    """The first rank to fail ends the others and is the only one reported, since their errors would
+    only say that it has gone. A signal goes on to the ranks, and a second Ctrl-C kills them.
     """
     context = multiprocessing.get_context("spawn")
     processes: list[BaseProcess] = []
     running: dict[Connection, int] = {}
+    signals: list[int] = []
+
+    def pass_on(number: int, frame: object) -> None:
+        if signals and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        signals.append(number)
+        for process in processes:
+            process.terminate()
+
     with (
-        _handling(signal.SIGTERM, _raise_terminated),
+        _handling(signal.SIGTERM, pass_on),
+        _handling(signal.SIGINT, pass_on),
         tempfile.TemporaryDirectory(prefix="dynemb-") as folder,
     ):
         try:
-            for rank in range(ranks):
+            for rank in range(launch.ranks):
                 reader, writer = context.Pipe(duplex=False)
-                process = context.Process(target=_rank, args=(main, rank, ranks, folder, writer))
+                process = context.Process(target=_rank, args=(main, launch, rank, folder, writer))
                 # A terminal sends Ctrl-C to every process. Ranks inherit this and leave it to us.
                 with _handling(signal.SIGINT, signal.SIG_IGN), writer:
                     process.start()
                     processes.append(process)
                 running[reader] = rank
+            if signals:
+                return signals[0]  # The last ranks have missed it, and none has done anything yet.
+            stopped = 0
             while running:
                 ready = wait(list(running))
                 reader = next(each for each in running if each in ready)
                 rank = running.pop(reader)
-                _raise_if_failed(rank, processes[rank], reader)
+                stopped = max(stopped, _outcome(rank, processes[rank], reader, bool(signals)))
+                if processes[rank].exitcode:
+                    break
+            return signals[0] if signals else stopped
         finally:
             for started in processes:
                 started.kill()
@@ -50,19 +135,20 @@ def run_on_ranks(main: Callable[[], None], *, ranks: int) -> None:
                 started.join()
 
 
-def _raise_if_failed(rank: int, process: BaseProcess, reader: Connection) -> None:
+def _outcome(rank: int, process: BaseProcess, reader: Connection, signalled: bool) -> int:
+    """What the rank's `main` returned. Raises if it failed, unless our own signal ended it."""
+    result: int | str = 0
     with reader, contextlib.suppress(EOFError):
-        raise CommandError(f"rank {rank} failed:\n{reader.recv().rstrip()}")
+        result = reader.recv()
+    if isinstance(result, str):
+        raise CommandError(result)
     process.join()
     status = process.exitcode or 0
-    if status < 0:
+    if status < 0 and not (signalled and status == -signal.SIGTERM):
         raise CommandError(f"rank {rank} was ended by signal {-status}")
     if status > 0:
         raise CommandError(f"rank {rank} exited with status {status}")
-
-
-def _raise_terminated(number: int, frame: object) -> NoReturn:
-    raise CommandError("terminated", status=128 + number)
+    return result
 
 
 @contextlib.contextmanager
@@ -74,28 +160,27 @@ def _handling(number: signal.Signals, handler: Any) -> Iterator[None]:
         signal.signal(number, previous)
 
 
-def _rank(main: Callable[[], None], rank: int, ranks: int, folder: str, errors: Connection) -> None:
+def _rank(main: Main, launch: Launch, rank: int, folder: str, results: Connection) -> None:
     watcher = threading.Thread(target=_exit_with_parent, daemon=True)
     watcher.start()
     try:
         import torch
         import torch.distributed as dist
 
-        torch.set_num_threads(max(1, _usable_cores() // ranks))
-        # The ranks meet through a file, so the only sockets are gloo's, and those are on loopback.
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        store = dist.FileStore(os.path.join(folder, "store"), ranks)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
-        main()
-        dist.barrier()
-        dist.destroy_process_group()
-    except Exception:
-        errors.send(traceback.format_exc())
+        torch.set_num_threads(max(1, _usable_cores() // launch.ranks))
+        # The ranks meet through a file, so the only sockets are the back end's, on loopback.
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        store = dist.FileStore(os.path.join(folder, "store"), launch.ranks)
+        results.send(_in_group(main, launch, rank, store=store, rank=rank, world_size=launch.ranks))
+    except Exception as error:
+        known = isinstance(error, TableError)
+        results.send(str(error) if known else f"rank {rank} failed:\n{traceback.format_exc()[:-1]}")
         # Staying connected until we are killed keeps the other ranks from failing first.
         watcher.join()
 
 
-def _exit_with_parent() -> None:
+def _exit_with_parent() -> NoReturn:
     """A parent that is killed outright cannot end its ranks, so they watch for that."""
     parent = multiprocessing.parent_process()
     assert parent is not None

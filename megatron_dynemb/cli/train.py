@@ -1,108 +1,99 @@
-"""Train an HSTU recommender on grocery purchases and compare it with two baselines."""
+"""Train, evaluate and export a recommender, on your own log or on a year of grocery purchases."""
 
 import argparse
 import functools
-import os
-import tempfile
 import warnings
-from collections.abc import Callable
+from dataclasses import asdict, fields, replace
+from pathlib import Path
 
-from megatron_dynemb.cli.extras import RECIPES_ADVICE, missing_for_recipes
-from megatron_dynemb.cli.failure import CommandError
-from megatron_dynemb.cli.ranks import run_on_ranks
-from megatron_dynemb.recipes.config import TrainConfig
+from megatron_dynemb.cli import ranks
+from megatron_dynemb.cli.extras import require_recipes
+from megatron_dynemb.cli.flags import add_flags, as_bad_flags, given_for
+from megatron_dynemb.recipes.hstu import config as hstu
+from megatron_dynemb.recipes.run.folder import RunFolder
+from megatron_dynemb.recipes.run.settings import JobConfig, RecipeError, RunConfig, flag_of
+
+PRESETS: dict[str, dict[str, RunConfig]] = {"hstu": hstu.PRESETS}
+"""Each model's presets. The first model and its first preset are the defaults."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    defaults = TrainConfig()
-    for flag, default, parse, meaning in (
-        ("--steps", defaults.steps, _whole_number(1, 10**9), "optimizer steps"),
-        ("--ranks", 2, _whole_number(1, defaults.batch_size), "processes that share the work"),
-        (
-            "--microbatches",
-            defaults.microbatches,
-            _whole_number(1, defaults.batch_size),
-            "microbatches on each rank in a step",
-        ),
-        ("--seed", defaults.seed, _whole_number(0, 2**32 - 1), "seed of weights and data order"),
-    ):
-        parser.add_argument(
-            flag, type=parse, default=default, metavar="N", help=f"{meaning} (default: {default})"
-        )
+    parser.usage = "%(prog)s [--data FILE] [--preset NAME] [--out RUN] [more flags]"
+    parser.epilog = "The defaults shown are those of each model's first preset."
+    parser.add_argument("--model", choices=PRESETS, help=f"(default: {next(iter(PRESETS))})")
+    names = "; ".join(f"{model}: {', '.join(presets)}" for model, presets in PRESETS.items())
+    parser.add_argument("--preset", metavar="NAME", help=f"settings to start from ({names})")
     parser.add_argument(
-        "--validate",
-        action="store_true",
-        help="for tuning: drop each household's last basket and evaluate on the one before",
+        "--out",
+        metavar="RUN",
+        help="the run's folder; a run that is there resumes "
+        "(default: one under runs/, named after the settings)",
     )
+    parser.add_argument("--resume", metavar="RUN", help="go on with a run, with its own settings")
     parser.add_argument(
-        "--checkpoint",
-        metavar="FOLDER",
-        help="save there, and resume from the checkpoint that is there, on any number of ranks",
-    )
-    parser.add_argument(
-        "--save-interval",
-        type=_whole_number(1, 10**9),
+        "--ranks",
+        type=int,
         metavar="N",
-        help=f"steps between saves; the last step is saved too (default: {defaults.save_interval})",
+        help="processes to start on this machine (default: one for each GPU, or 2 on the CPU)",
     )
+    add_flags(parser.add_argument_group("layout and reports"), JobConfig())
+    add_flags(parser.add_argument_group("training"), _preset(None, None).training)
+    known: set[str] = set()
+    for model in PRESETS:
+        recipe = _preset(model, None).recipe
+        add_flags(parser.add_argument_group(f"--model {model}"), recipe, skip=known)
+        known.update(option.name for option in fields(recipe))
 
 
 def run(arguments: argparse.Namespace) -> int:
-    config = TrainConfig(
-        steps=arguments.steps,
-        microbatches=arguments.microbatches,
-        seed=arguments.seed,
-        validate=arguments.validate,
-        checkpoint=arguments.checkpoint,
-        save_interval=arguments.save_interval or TrainConfig.save_interval,
-    )
-    if config.checkpoint is None and arguments.save_interval is not None:
-        raise CommandError("--save-interval needs --checkpoint", status=2)
-    if arguments.ranks * config.microbatches > config.batch_size:
-        raise CommandError(
-            f"--ranks {arguments.ranks} times --microbatches {config.microbatches} is more than "
-            f"the {config.batch_size} households of a step: lower one of them",
-            status=2,
-        )
-    if missing := missing_for_recipes():
-        raise CommandError(f"{' and '.join(missing)} not installed: {RECIPES_ADVICE}")
-    if config.checkpoint is not None:
-        _check_checkpoint(config.checkpoint, config)
-    run_on_ranks(functools.partial(_rank_main, config), ranks=arguments.ranks)
+    with as_bad_flags():
+        config, job = _config(arguments), JobConfig(**given_for(JobConfig(), arguments))
+        out = arguments.out or arguments.resume
+        folder = RunFolder(Path(out)) if out else RunFolder.named_after(config)
+        folder.check_takes(config)
+        launch = ranks.plan(job.device, arguments.ranks, unit=job.model_parallel_size)
+        config.check(job, launch.ranks)
+    require_recipes()
+    ranks.run_on_ranks(functools.partial(_rank_main, config, job, folder), **asdict(launch))
     return 0
 
 
-def _check_checkpoint(folder: str, config: TrainConfig) -> None:
-    """Finds a folder that is of no use before the run, not at its first save."""
-    from megatron_dynemb.recipes.resuming import saved_step
-
-    if saved_step(config) < config.steps:
-        try:
-            os.makedirs(folder, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
-        except OSError as error:
-            raise CommandError(f"cannot save in {folder!r}: {error.strerror}", status=2) from None
+def _preset(model: str | None, name: str | None) -> RunConfig:
+    model = model or next(iter(PRESETS))
+    presets = PRESETS[model]
+    if name is not None and name not in presets:
+        raise RecipeError(f"--model {model} has the presets {', '.join(presets)}, not {name!r}")
+    return presets[name or next(iter(presets))]
 
 
-def _rank_main(config: TrainConfig) -> None:
-    # Megatron warns on every rank about GPU libraries that a CPU job cannot use, and torch about
-    # calls that Megatron makes. A user of this command can act on neither.
+def _config(arguments: argparse.Namespace) -> RunConfig:
+    if "" in (arguments.out, arguments.resume):
+        raise RecipeError("the name of the run's folder is empty")
+    if arguments.resume is None:
+        start = _preset(arguments.model, arguments.preset)
+    else:
+        for name in ("model", "preset", "out"):
+            if getattr(arguments, name) is not None:
+                raise RecipeError(f"--resume takes no --{name}: the run has its own")
+        models = {model: type(_preset(model, None).recipe) for model in PRESETS}
+        start = RunFolder(Path(arguments.resume)).read_config(models)
+
+    own, training = given_for(start.recipe, arguments), given_for(start.training, arguments)
+    for model in PRESETS:
+        for name in given_for(_preset(model, None).recipe, arguments).keys() - own.keys():
+            raise RecipeError(f"{flag_of(name)} is for --model {model}, not {start.recipe.model}")
+    if training.keys() & {"steps", "epochs"}:
+        training = {"steps": None, "epochs": None, **training}
+    return RunConfig(
+        recipe=replace(start.recipe, **own), training=replace(start.training, **training)
+    )
+
+
+def _rank_main(config: RunConfig, job: JobConfig, folder: RunFolder) -> int:
+    # Megatron warns on every rank about optional libraries, and torch about calls that Megatron
+    # makes. A user of this command can act on neither.
     with warnings.catch_warnings(action="ignore"):
-        from megatron_dynemb.recipes import job
+        from megatron_dynemb.recipes.run import loop
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed\.")
-    job.run(config)
-
-
-def _whole_number(low: int, high: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        try:
-            if low <= (value := int(text)) <= high:
-                return value
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(
-            f"expected a whole number from {low} to {high}, got {text!r}"
-        )
-
-    return parse
+    return loop.run(config, job, folder)

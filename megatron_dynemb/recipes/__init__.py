@@ -1,4 +1,4 @@
 """Recommenders that train through Megatron-Core on sharded tables.
 
-This file imports nothing, so that the command line can read `config` without loading torch.
+This file imports nothing, so that the command line can read settings without loading torch.
 """

@@ -5,10 +5,18 @@ import numpy as np
 from megatron_dynemb.recipes.baskets import Baskets, Ints
 
 
-def most_popular(history: Baskets, users: Ints, k: int) -> list[Ints]:
-    """The items that are in most baskets, for everyone. Ties go to the lower id."""
+def most_popular(history: Baskets, users: Ints, k: int, *, new: bool = False) -> list[Ints]:
+    """The items that are in most baskets, or with `new` in none of the user's. Ties go by key."""
     items, counts = np.unique(history.items, return_counts=True)
-    return [items[np.lexsort((items, -counts))[:k]]] * len(users)
+    ranked = items[np.lexsort((items, -counts))]
+    if not new:
+        return [ranked[:k]] * len(users)
+    lists = []
+    for user in users:
+        seen = history.items_in(history.of_user(user))
+        enough = ranked[: k + len(seen)]
+        lists.append(enough[~np.isin(enough, seen)][:k])
+    return lists
 
 
 def own_most_bought(history: Baskets, users: Ints, k: int) -> list[Ints]:

@@ -1,0 +1,49 @@
+"""Makes a flag of each field of a `Settings` class, and applies the flags that were given."""
+
+import argparse
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import fields
+from typing import Any
+
+from megatron_dynemb.cli.failure import CommandError
+from megatron_dynemb.recipes.run.settings import RecipeError, Settings, flag_of, rule_of, type_of
+
+_METAVARS = {int: "N", float: "X", str: "NAME"}
+
+
+def add_flags(group: Any, defaults: Settings, *, skip: Iterable[str] = ()) -> None:
+    """A flag that is not given stays out of the arguments, so that a preset can decide it."""
+    for option in fields(defaults):
+        if option.name in skip:
+            continue
+        rule, kind, default = rule_of(option), type_of(option), getattr(defaults, option.name)
+        shown = {True: "on", False: "off"}[default] if kind is bool else default
+        how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+        if kind is not bool:
+            how = {"metavar": rule.metavar or "|".join(rule.choices) or _METAVARS[kind]}
+        group.add_argument(
+            flag_of(option.name),
+            default=argparse.SUPPRESS,
+            help=rule.meaning + ("" if shown is None else f" (default: {shown})"),
+            **how,
+        )
+
+
+@contextlib.contextmanager
+def as_bad_flags() -> Iterator[None]:
+    try:
+        yield
+    except RecipeError as error:
+        raise CommandError(str(error), status=2) from None
+
+
+def given_for(settings: Settings, arguments: argparse.Namespace) -> dict[str, Any]:
+    """A word that is no number stays a word, and `Settings` then says what it expected."""
+    given = {}
+    for option in fields(settings):
+        if option.name in arguments:
+            given[option.name] = getattr(arguments, option.name)
+            with contextlib.suppress(ValueError):
+                given[option.name] = type_of(option)(given[option.name])
+    return given

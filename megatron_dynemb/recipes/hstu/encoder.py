@@ -1,0 +1,128 @@
+"""The HSTU block of Zhai et al. 2024, "Actions Speak Louder than Words" (arXiv 2402.17152).
+
+Sequences lie end to end, with no padding. Shapes: T tokens of all sequences, R sequences of one
+length L, D model width, H heads on this rank, K width of a head, W = H K.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+# Two buckets for each doubling of the gap in minutes; the last starts at about six years.
+TIME_BUCKETS = 44
+EPSILON = 1e-6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gaps:
+    """How far position t (rows) lies after position s (columns), in sequences of one length."""
+
+    positions_LL: Tensor
+    time_buckets_RLL: Tensor
+    causal_LL: Tensor
+
+    @classmethod
+    def of_runs(cls, seconds_T: Tensor, lengths: Sequence[int]) -> list["Gaps"]:
+        """One for each run of equally long sequences, which attention takes as one batch."""
+        runs = [(len(list(run)), length) for length, run in itertools.groupby(lengths)]
+        parts = seconds_T.split([count * length for count, length in runs])
+        return [cls._between(part.view(run)) for part, run in zip(parts, runs, strict=True)]
+
+    @classmethod
+    def _between(cls, seconds_RL: Tensor) -> "Gaps":
+        """Gaps from each position's own time: that of the event to predict is not known yet."""
+        steps_L = torch.arange(seconds_RL.shape[1], device=seconds_RL.device)
+        positions_LL = steps_L[:, None] - steps_L
+        minutes_RLL = (seconds_RL[:, :, None] - seconds_RL[:, None, :]).clamp_(min=0) / 60
+        buckets_RLL = minutes_RLL.add_(1).log2_().mul_(2).long().clamp_(max=TIME_BUCKETS - 1)
+        return cls(
+            positions_LL=positions_LL.clamp(min=0),
+            time_buckets_RLL=buckets_RLL,
+            causal_LL=positions_LL >= 0,
+        )
+
+    def bias(self, weights: Tensor) -> Tensor:
+        """RLL, from a weight for each time bucket followed by one for each gap in position."""
+        by_position_LL = _take(weights, self.positions_LL + TIME_BUCKETS)
+        return _take(weights, self.time_buckets_RLL) + by_position_LL
+
+
+def by_run(x_TD: Tensor, runs: Sequence[Gaps]) -> list[Tensor]:
+    """Views of shape RLD."""
+    shapes = [gaps.time_buckets_RLL.shape[:2] for gaps in runs]
+    parts = x_TD.split([shape.numel() for shape in shapes])
+    return [part.unflatten(0, shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+class AllHeads:
+    """What a block does across its heads, on a rank that has them all. See `SomeHeads`."""
+
+    def cut_outputs(self, layer: nn.Linear) -> nn.Module:
+        return layer
+
+    def cut_inputs(self, layer: nn.Linear) -> nn.Module:
+        return layer
+
+    def shared(self, weights: Tensor) -> Tensor:
+        return weights
+
+    def normalize(self, x_TW: Tensor) -> Tensor:
+        return normalize(x_TW)
+
+    def dropout(self, x_TW: Tensor, share: float) -> Tensor:
+        return dropout(x_TW, share)
+
+
+class HSTUBlock(nn.Module):
+    """Pointwise attention and a gate, in place of softmax attention and a feed-forward layer."""
+
+    def __init__(
+        self, *, dim: int, heads: int, max_tokens: int, dropout: float, split: AllHeads
+    ) -> None:
+        super().__init__()
+        self.head_dim, self.max_tokens = dim // heads, max_tokens
+        self.dropout, self.split = dropout, split
+        # Its outputs go head by head, so that any cut between heads is a contiguous one.
+        self.uvqk = split.cut_outputs(nn.Linear(dim, 4 * dim, bias=False))
+        self.gap_bias = nn.Parameter(torch.zeros(TIME_BUCKETS + max_tokens))
+        self.out = split.cut_inputs(nn.Linear(dim, dim))
+
+    def forward(self, x_TD: Tensor, runs: Sequence[Gaps]) -> Tensor:
+        uvqk_TH4K = F.silu(self.uvqk(normalize(x_TD))).unflatten(1, (-1, 4, self.head_dim))
+        u_TH1K, vqk_TH3K = uvqk_TH4K.split([1, 3], dim=2)
+        # In float32, since its gradient is a sum over all pairs of positions.
+        gap_bias = self.split.shared(self.gap_bias.float())
+        attended = []
+        for vqk_RLH3K, gaps in zip(by_run(vqk_TH3K, runs), runs, strict=True):
+            v_RHLK, q_RHLK, k_RHLK = vqk_RLH3K.permute(3, 0, 2, 1, 4)
+            bias_R1LL = gaps.bias(gap_bias)[:, None].to(x_TD.dtype)
+            weights_RHLL = F.silu(q_RHLK @ k_RHLK.mT + bias_R1LL) * gaps.causal_LL
+            attended.append((weights_RHLL @ v_RHLK).transpose(1, 2).flatten(0, 1))
+        # No softmax, so the sum keeps how much evidence there is. The divisor is a constant:
+        # the sequence's own length would let a position know how many follow it.
+        attended_TW = torch.cat(attended).flatten(1) / self.max_tokens
+        gated_TW = self.split.normalize(attended_TW) * u_TH1K.flatten(1)
+        return x_TD + self.out(self.split.dropout(gated_TW, self.dropout if self.training else 0))
+
+
+def normalize(x: Tensor) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:], eps=EPSILON)
+
+
+def dropout(x: Tensor, share: float) -> Tensor:
+    return x * dropout_mask(x, x.shape[-1], share) if share else x
+
+
+def dropout_mask(like_TD: Tensor, width: int, share: float) -> Tensor:
+    # On a CPU, uniform numbers come several times as fast as those of `F.dropout`.
+    kept = torch.rand(len(like_TD), width, device=like_TD.device) >= share
+    return kept.to(like_TD.dtype) / (1 - share)
+
+
+def _take(values: Tensor, indices: Tensor) -> Tensor:
+    # On a CPU this has a much faster backward than `values[indices]`.
+    return values.index_select(0, indices.flatten()).view(indices.shape)

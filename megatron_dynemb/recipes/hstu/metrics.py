@@ -1,0 +1,27 @@
+"""How well lists of recommended items match the baskets that followed."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from megatron_dynemb.recipes.baskets import Ints
+
+
+def measure(recommended: Sequence[Ints], targets: Sequence[Ints], k: int) -> dict[str, float]:
+    """Means over users, each with a list of up to `k` items and a target basket.
+
+    Recall is the share of a basket that was recommended, so it cannot reach 1 for a basket longer
+    than the list. NDCG's ideal list is cut at `k`, so it can. MRR takes the first hit, if any.
+    """
+    hits_UK = np.zeros((len(targets), k), dtype=bool)
+    for hits_K, top, target in zip(hits_UK, recommended, targets, strict=True):
+        hits_K[: len(top)] = (top[:, None] == target).any(1)
+    sizes_U = np.array([len(target) for target in targets])
+    gains_K = 1 / np.log2(np.arange(k) + 2)
+    by_user = {
+        "hit": hits_UK.any(1),
+        "recall": hits_UK.sum(1) / sizes_U,
+        "ndcg": hits_UK @ gains_K / gains_K.cumsum()[sizes_U.clip(max=k) - 1],
+        "mrr": hits_UK.any(1) / (hits_UK.argmax(1) + 1),
+    }
+    return {f"{name}@{k}": float(values_U.mean()) for name, values_U in by_user.items()}

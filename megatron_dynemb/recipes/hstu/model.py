@@ -1,0 +1,123 @@
+"""An HSTU over baskets, or one pipeline stage of it, with one item table for input and output.
+
+Shapes: T tokens of all histories, D model width.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import megatron_dynemb as de
+from megatron_dynemb.recipes.hstu.batches import Histories, Negatives
+from megatron_dynemb.recipes.hstu.config import HSTUConfig
+from megatron_dynemb.recipes.hstu.encoder import AllHeads, Gaps, HSTUBlock, dropout
+from megatron_dynemb.recipes.hstu.head import Head
+from megatron_dynemb.recipes.hstu.tokens import Tokens
+from megatron_dynemb.recipes.run.recipe import Place
+from megatron_dynemb.recipes.run.settings import TrainConfig
+
+
+class Retriever(nn.Module):
+    """A basket's items are one token, so no item can be predicted from another of its basket.
+
+    Every stage draws all weights and keeps its own, so a seed gives one model in any layout.
+    """
+
+    def __init__(
+        self,
+        config: HSTUConfig,
+        training: TrainConfig,
+        tokens: Tokens,
+        place: Place = Place(),  # noqa: B008 - frozen
+        split: AllHeads = AllHeads(),  # noqa: B008 - stateless
+    ) -> None:
+        super().__init__()
+        self.config, self.place = config, place
+        max_tokens = tokens.length_of(config.max_length)
+        positions = nn.Parameter(torch.randn(max_tokens, config.dim) / config.dim**0.5)
+        self.blocks = nn.ModuleDict()
+        for index in range(config.blocks):
+            block = HSTUBlock(
+                dim=config.dim,
+                heads=config.heads,
+                max_tokens=max_tokens,
+                dropout=config.block_dropout,
+                split=split,
+            )
+            if index * place.stages // config.blocks == place.stage:
+                self.blocks[str(index)] = block
+        head = Head(config)
+
+        def table(name: str, **options: Any) -> de.Table:
+            rule = de.Adam(
+                lr=config.table_lr,
+                betas=(0.9, training.adam_beta2),
+                weight_decay=config.table_weight_decay,
+            )
+            return de.Table(name, config.dim, seed=training.seed, optimizer=rule, **options)
+
+        # It has no capacity and evicts nothing. LFU keeps the counts that negatives are drawn by.
+        items = table("items", eviction=de.LFU())
+        modules: dict[str, de.Embedding | de.EmbeddingBag] = {}
+        if place.is_first_stage:
+            self.positions = positions
+            modules["items"] = de.EmbeddingBag(items, mode="mean")
+            if tokens.user:
+                modules["users"] = de.Embedding(table("users"))
+            if tokens.actions:
+                modules["actions"] = de.EmbeddingBag(table("actions"), mode="mean")
+            if tokens.categories:
+                modules["categories"] = de.EmbeddingBag(table("categories"), mode="mean")
+        if place.is_last_stage:
+            self.head = head
+            modules["own"] = de.Embedding(items, output_dtype=torch.float32)
+            modules["negatives"] = de.Embedding(items, output_dtype=torch.float32)
+        self.lookup = de.EmbeddingCollection(modules) if modules else None
+
+    @property
+    def item_table(self) -> de.Table:
+        """On the last stage."""
+        assert self.lookup is not None
+        return self.lookup["own"].table
+
+    def forward(
+        self, microbatch: tuple[Histories, Negatives | None], received: Tensor | None = None
+    ) -> Any:
+        """The last stage returns the losses, or with no negatives the best keys and their logits.
+
+        Collective over the ranks of the stage.
+        """
+        histories, negatives = microbatch
+        rows = self._look_up(histories, negatives)
+        x_TD = self._embed(histories, rows) if received is None else received[:, 0]
+        runs = Gaps.of_runs(histories.order.seconds_T, histories.order.lengths)
+        for block in self.blocks.values():
+            x_TD = block(x_TD, runs)
+        if not self.place.is_last_stage:
+            return x_TD[:, None].clone()  # Megatron sends three dimensions, and no view.
+        x_SD = x_TD.index_select(0, histories.order.outputs_S)
+        if negatives is None:
+            return self.head.best(x_SD, histories, rows["own"], self.item_table)
+        return self.head.losses(x_SD, histories, negatives, rows)
+
+    def _look_up(self, histories: Histories, negatives: Negatives | None) -> dict[str, Tensor]:
+        """All of the stage's features in one exchange."""
+        if self.lookup is None:
+            return {}
+        features = {**histories.features, "own": histories.own.values}
+        if negatives is not None:
+            features["negatives"] = negatives.keys_BN
+        features = {name: ids for name, ids in features.items() if name in self.lookup}
+        # Every input is an own item too. So an item counts once for each history that holds it.
+        return self.lookup(features, count={name: name not in _UNCOUNTED for name in features})
+
+    def _embed(self, histories: Histories, rows: dict[str, Tensor]) -> Tensor:
+        baskets_SD = rows["items"] + rows["categories"] if "categories" in rows else rows["items"]
+        sources = [baskets_SD, *(rows[name] for name in ("actions", "users") if name in rows)]
+        x_TD = torch.cat(sources).index_select(0, histories.order.sources_T) * self.config.dim**0.5
+        x_TD = x_TD + self.positions.index_select(0, histories.order.positions_T)
+        return dropout(x_TD, self.config.dropout * self.training)
+
+
+_UNCOUNTED = ("items", "negatives")

@@ -1,0 +1,76 @@
+"""A run's curves and result, as JSON, as TensorBoard logs and as a plot. Rank 0 keeps them."""
+
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+
+from megatron_dynemb.recipes.run.folder import VERSION, RunFolder, read_json, replacing, write_json
+from megatron_dynemb.recipes.run.recipe import Scores
+from megatron_dynemb.recipes.run.settings import RecipeError
+
+
+class Curves:
+    """Points after step `done` are dropped: a killed run takes those steps again."""
+
+    def __init__(self, folder: RunFolder, *, done: int, steps: int) -> None:
+        self._folder, self._steps = folder, steps
+        self._points: dict[str, list[dict[str, Any]]] = {"training": [], "validation": []}
+        self._result: dict[str, Any] | None = None
+        if done and folder.metrics.exists():
+            saved = read_json(folder.metrics)
+            try:
+                for name, points in self._points.items():
+                    points.extend(point for point in saved[name] if point["step"] <= done)
+            except (KeyError, TypeError):
+                raise RecipeError(f"{str(folder.metrics)!r} is damaged: delete it") from None
+            self._result = saved.get("result")
+        self._board = SummaryWriter(str(folder.path / "tensorboard"), purge_step=done + 1)
+
+    def add(self, curve: str, step: int, values: dict[str, float]) -> None:
+        """`curve` is "training" or "validation"."""
+        points = self._points[curve]
+        if points and points[-1]["step"] == step:
+            points.pop()
+        points.append({"step": step, **values})
+        self._log(curve, step, values)
+
+    def finish(self, split: str, measured: str, scores: Scores) -> None:
+        self._result = {"split": split, "measured": measured, "scores": scores}
+        own = next(iter(scores.values()))
+        if split == "validation":
+            self.add(split, self._steps, own)
+        else:
+            self._log(split, self._steps, own)
+
+    def write(self) -> None:
+        entries = {"version": VERSION, "steps": self._steps, "result": self._result, **self._points}
+        write_json(self._folder.metrics, entries)
+        self._board.flush()
+
+    def plot(self) -> None:
+        from matplotlib.figure import Figure  # It takes a second to load, on this rank alone.
+
+        training, validation = self._points["training"], self._points["validation"]
+        panels = [("loss", training, ["loss"]), ("gradient norm", training, ["grad_norm"])]
+        if validation:
+            panels.append(("validation", validation, [n for n in validation[-1] if n != "step"]))
+        figure = Figure(figsize=(4.5 * len(panels), 3.5), layout="constrained")
+        for axes, (title, points, names) in zip(
+            figure.subplots(ncols=len(panels)), panels, strict=True
+        ):
+            for name in names:
+                known = [point for point in points if name in point]
+                axes.plot([p["step"] for p in known], [p[name] for p in known], ".-", label=name)
+            axes.set(title=title, xlabel="step")
+            axes.grid(alpha=0.3)
+            if points is validation:
+                axes.legend()
+        with replacing(self._folder.path / "curves.png") as draft:
+            figure.savefig(draft, format="png")
+
+    def close(self) -> None:
+        self._board.close()
+
+    def _log(self, curve: str, step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            self._board.add_scalar(f"{curve}/{name}", value, step)

@@ -1,0 +1,152 @@
+"""A run's folder: where its files lie, and its versioned config."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from megatron_dynemb.recipes.run.settings import (
+    RecipeConfig,
+    RecipeError,
+    RunConfig,
+    TrainConfig,
+    flag_of,
+    rule_of,
+)
+
+_FORMAT, VERSION = "megatron-dynemb run", 1
+_UNFINISHED = ".unfinished"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def named_after(cls, config: RunConfig) -> "RunFolder":
+        """Equal settings give one name on every node, so repeating a command resumes its run."""
+        digest = hashlib.sha256(json.dumps(_entries(config)).encode()).hexdigest()
+        return cls(Path("runs", f"{config.recipe.model}-{digest[:8]}"))
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.json"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.json"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint"
+
+    @property
+    def export(self) -> Path:
+        return self.path / "export"
+
+    @property
+    def resume(self) -> str:
+        """The command that goes on with the run."""
+        return f"dynemb train --resume {shlex.quote(str(self))}"
+
+    def read_config(self, models: Mapping[str, type[RecipeConfig]]) -> RunConfig:
+        """`models` has the settings' class for each model that the caller can use."""
+        if not os.path.isfile(self.config):
+            raise RecipeError(f"{str(self)!r} is not a run of dynemb train: it has no config.json")
+        entries = read_json(self.config)
+        if entries.get("format") != _FORMAT:
+            raise RecipeError(f"{str(self.config)!r} was not written by dynemb train")
+        if (version := entries.get("version")) != VERSION:
+            raise RecipeError(
+                f"{str(self.config)!r} has version {version!r}, and this release reads {VERSION}"
+            )
+        if (model := entries.get("model")) not in list(models):
+            raise RecipeError(
+                f"{str(self)!r} is a run of --model {model}, not {' or '.join(models)}"
+            )
+        try:
+            return RunConfig(
+                recipe=models[model](**entries["recipe"]),
+                training=TrainConfig(**entries["training"]),
+            )
+        except (KeyError, TypeError, RecipeError) as error:
+            raise RecipeError(f"{str(self.config)!r} is damaged: {error}") from None
+
+    def check_takes(self, config: RunConfig) -> None:
+        """Raises unless the folder is new, empty, or holds a run that `config` can resume."""
+        if not os.path.isfile(self.config):
+            if os.path.isdir(self.path) and any(
+                not name.endswith(_UNFINISHED) for name in os.listdir(self.path)
+            ):
+                raise RecipeError(f"{str(self)!r} has files and is not a run: name another folder")
+            return
+        saved = self.read_config({config.recipe.model: type(config.recipe)})
+        for before, now in ((saved.training, config.training), (saved.recipe, config.recipe)):
+            for option in fields(now):
+                was, value = getattr(before, option.name), getattr(now, option.name)
+                if was != value and not rule_of(option).free:
+                    raise RecipeError(
+                        f"{str(self)!r} is a run with {flag_of(option.name)} {was}, not {value}: "
+                        "resume it with the same settings, or name another folder with --out"
+                    )
+
+    @contextlib.contextmanager
+    def held(self, config: RunConfig) -> Iterator[None]:
+        """Makes the folder, writes its config, and keeps a second job out of it meanwhile."""
+        with contextlib.ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                descriptor = os.open(self.path, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                self._lock(descriptor)
+                self.check_takes(config)
+                write_json(self.config, {"format": _FORMAT, "version": VERSION, **_entries(config)})
+            except OSError as error:
+                raise RecipeError(f"cannot write in {str(self)!r}: {error.strerror}") from None
+            yield
+
+    def _lock(self, descriptor: int) -> None:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RecipeError(f"another job is running in {str(self)!r}") from None
+        except OSError:
+            pass  # Some network file systems cannot lock a folder, and a run must work on them.
+
+
+def _entries(config: RunConfig) -> dict[str, Any]:
+    return {"model": config.recipe.model, **asdict(config)}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        entries = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise RecipeError(f"cannot read {str(path)!r}: {error}") from None
+    if not isinstance(entries, dict):
+        raise RecipeError(f"{str(path)!r} is damaged: it holds no JSON object")
+    return entries
+
+
+def write_json(path: Path, entries: dict[str, Any]) -> None:
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(entries, indent=1) + "\n")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A name to write under, which becomes `path` once the file is whole."""
+    draft = path.with_name(path.name + _UNFINISHED)
+    yield draft
+    with draft.open("rb") as file:
+        os.fsync(file.fileno())
+    draft.replace(path)

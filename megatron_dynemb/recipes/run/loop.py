@@ -1,0 +1,174 @@
+"""A whole run as one rank sees it: load, resume, train, stop or finish, evaluate and export."""
+
+import contextlib
+import math
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from megatron_dynemb.checkpoint import job as ranks
+from megatron_dynemb.checkpoint.reader import Checkpoint, holds_tables
+from megatron_dynemb.checkpoint.trees import read_tree
+from megatron_dynemb.recipes.run.curves import Curves
+from megatron_dynemb.recipes.run.folder import RunFolder, replacing
+from megatron_dynemb.recipes.run.recipe import Recipe, Scores
+from megatron_dynemb.recipes.run.settings import JobConfig, RecipeError, RunConfig
+from megatron_dynemb.recipes.run.stopping import StopRequests
+from megatron_dynemb.recipes.run.trainer import Trainer
+
+
+def run(config: RunConfig, job: JobConfig, folder: RunFolder) -> int:
+    """Returns 0, or the number of the signal that stopped the run. Rank 0 prints.
+
+    Collective over all ranks of the default process group, which is NCCL's for GPUs. It makes
+    Megatron's groups. A fault in the input raises a `TableError` on every rank.
+    """
+    _check_agreement("their settings", (config, job))
+    config.check(job, dist.get_world_size())
+    recipe = ranks.each("reading the data", lambda: config.recipe.load(config.training))
+    _check_agreement("their data", recipe.fingerprint)
+    _say(recipe.description)
+    with contextlib.ExitStack() as stack:
+        done = ranks.first("reading the checkpoint", lambda: _saved_step(folder, recipe))
+        ranks.first("opening the run's folder", lambda: stack.enter_context(folder.held(config)))
+        ranks.each("finding the run's folder", lambda: _check_shared(folder))
+        session = _Session(Trainer(recipe, config.training, job), job, folder, done)
+        stack.callback(session.close)
+        if number := session.train():
+            return number
+        session.finish("validation" if config.training.validate else "test")
+    return 0
+
+
+class _Session:
+    """The part of a run that one job does."""
+
+    def __init__(self, trainer: Trainer, job: JobConfig, folder: RunFolder, done: int) -> None:
+        self._trainer, self._job, self._folder, self._done = trainer, job, folder, done
+        self._curves: Curves | None = None
+        _say(
+            f"Training for {trainer.steps:,} steps in {folder}, on {trainer.device.type}: "
+            f"data parallel {trainer.place.data_ranks}, tensor {job.tensor_model_parallel_size}, "
+            f"pipeline {job.pipeline_model_parallel_size}, microbatches {job.microbatches}"
+        )
+        if done:
+            _say(f"Resuming after step {done}")
+            trainer.load(folder.checkpoint)
+        ranks.first("opening the metrics", self._open_curves)
+
+    def train(self) -> int:
+        trainer, job, start = self._trainer, self._job, time.monotonic()
+        unreported: list[dict[str, float]] = []
+        with StopRequests(trainer.device) as requests:
+            for step in range(self._done + 1, trainer.steps + 1):
+                unreported.append(trainer.step(step))
+                _check_finite(step, unreported[-1])
+                stop = requests.agree()
+                pause = bool(stop) or step == trainer.steps
+                if pause or step % job.log_interval == 0:
+                    self._report(step, unreported, time.monotonic() - start)
+                    unreported.clear()
+                if job.eval_interval and step % job.eval_interval == 0 and not pause:
+                    self._validate(step)
+                if pause or step % job.save_interval == 0:
+                    # The metrics go first, so that they never end before the checkpoint's step.
+                    self._with_curves(Curves.write)
+                    progress = {"step": step, "data": trainer.recipe.fingerprint}
+                    trainer.save(self._folder.checkpoint, progress)
+                if stop:
+                    self._with_curves(Curves.plot)
+                    resume = self._folder.resume
+                    _say(f"Saved after step {step}. To go on, repeat the command or run: {resume}")
+                    return stop
+        return 0
+
+    def finish(self, split: str) -> None:
+        trainer, export = self._trainer, self._folder.export
+        measured, scores = trainer.recipe.evaluate(trainer.predict, trainer.place)
+        _say(f"\n{measured}\n{_table(scores)}")
+        self._with_curves(lambda curves: curves.finish(split, measured, scores))
+        self._with_curves(Curves.write)
+        self._with_curves(Curves.plot)
+        dense = trainer.export(export / "tables")
+
+        def write_the_rest() -> None:
+            trainer.recipe.export(export)
+            # Last, so that an export with this file is whole.
+            with replacing(export / "dense.pt") as draft:
+                torch.save(dense, draft)
+
+        ranks.first("exporting", write_the_rest)
+        _say(f"\nMetrics, curves, checkpoint and export are in {self._folder}")
+
+    def close(self) -> None:
+        if self._curves is not None:
+            self._curves.close()
+
+    def _open_curves(self) -> None:
+        self._curves = Curves(self._folder, done=self._done, steps=self._trainer.steps)
+
+    def _with_curves(self, action: Callable[[Curves], object]) -> None:
+        """Collective over all ranks, which all raise if rank 0 cannot write."""
+        ranks.first("writing the metrics", lambda: self._curves and action(self._curves))
+
+    def _report(self, step: int, steps: list[dict[str, float]], seconds: float) -> None:
+        means = {name: statistics.fmean(each[name] for each in steps) for name in steps[0]}
+        self._with_curves(lambda curves: curves.add("training", step, means))
+        last = self._trainer.steps
+        _say(
+            f"step {step:>{len(str(last))}}/{last}  loss {means['loss']:6.3f}  "
+            f"grad norm {means['grad_norm']:6.3f}  {seconds:4.0f} s"
+        )
+
+    def _validate(self, step: int) -> None:
+        _, scores = self._trainer.recipe.evaluate(self._trainer.predict, self._trainer.place)
+        own = next(iter(scores.values()))
+        self._with_curves(lambda curves: curves.add("validation", step, own))
+        _say("validation  " + "  ".join(f"{name} {value:.4f}" for name, value in own.items()))
+
+
+def _check_agreement(what: str, value: object) -> None:
+    values = ranks.gather(f"comparing {what}", lambda: value)
+    for rank, theirs in enumerate(values):
+        if theirs != values[0]:
+            raise RecipeError(f"ranks 0 and {rank} differ in {what}: give every node the same")
+
+
+def _check_shared(folder: RunFolder) -> None:
+    if not folder.config.exists():
+        raise RecipeError(f"rank 0's {str(folder)!r} is not here: all nodes must share the folder")
+
+
+def _check_finite(step: int, values: dict[str, float]) -> None:
+    for name, value in values.items():
+        if not math.isfinite(value):
+            raise RecipeError(f"the {name} is {value} at step {step}: lower the learning rate")
+
+
+def _saved_step(folder: RunFolder, recipe: Recipe) -> int:
+    if not holds_tables(folder.checkpoint):
+        return 0
+    progress = read_tree(Checkpoint(folder.checkpoint), "extra")
+    if not isinstance(progress, dict) or progress.keys() != {"step", "data"}:
+        raise RecipeError(f"checkpoint {str(folder.checkpoint)!r} is not one of dynemb train")
+    if progress["data"] != recipe.fingerprint:
+        raise RecipeError(
+            f"the data has changed since {str(folder)!r} was saved: "
+            "restore it, or start a new run with --out"
+        )
+    return progress["step"]
+
+
+def _table(scores: Scores) -> str:
+    metrics, width = list(next(iter(scores.values()))), max(map(len, scores))
+    rows = [["", *metrics]]
+    rows += [[name, *(f"{own[m]:.4f}" for m in metrics)] for name, own in scores.items()]
+    return "\n".join(f"{name:<{width}}" + "".join(f"{c:>12}" for c in row) for name, *row in rows)
+
+
+def _say(line: str) -> None:
+    if dist.get_rank() == 0:
+        print(line, flush=True)

@@ -1,0 +1,163 @@
+"""Settings that check themselves. Each field is a flag of `dynemb train`, under its own name."""
+
+import math
+from dataclasses import Field, dataclass, field, fields
+from typing import TYPE_CHECKING, Any, ClassVar, get_args
+
+from megatron_dynemb.errors import TableError
+
+if TYPE_CHECKING:
+    from megatron_dynemb.recipes.run.recipe import Recipe
+
+_MOST = 2**31 - 1
+
+
+class RecipeError(TableError):
+    """A fault in the settings, the data or the run's folder, which the user can mend."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """The values that a setting takes. A `free` one may change when a run resumes."""
+
+    meaning: str
+    low: float
+    high: float
+    choices: tuple[str, ...]
+    metavar: str | None
+    free: bool
+
+
+def setting(
+    default: Any,
+    meaning: str,
+    *,
+    low: float = 1,
+    high: float = _MOST,
+    choices: tuple[str, ...] = (),
+    metavar: str | None = None,
+    free: bool = False,
+) -> Any:
+    """A field of type bool, int, float or str, or one of those or None. Bounds are inclusive."""
+    rule = Rule(meaning=meaning, low=low, high=high, choices=choices, metavar=metavar, free=free)
+    return field(default=default, metadata={"rule": rule})
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def rule_of(option: Field[Any]) -> Rule:
+    return option.metadata["rule"]
+
+
+def type_of(option: Field[Any]) -> type:
+    return (get_args(option.type) or (option.type,))[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value = getattr(self, option.name)
+            if value is None and type(None) in get_args(option.type):
+                continue
+            if expected := _unmet(value, type_of(option), rule_of(option)):
+                raise RecipeError(f"{flag_of(option.name)}: expected {expected}, got {value!r}")
+
+
+def _unmet(value: Any, kind: type, rule: Rule) -> str | None:
+    if kind is bool:
+        return None if isinstance(value, bool) else "true or false"
+    if kind is str:
+        if rule.choices:
+            return None if value in rule.choices else " or ".join(rule.choices)
+        return None if isinstance(value, str) and value else "a word"
+    if type(value) in (int, kind) and rule.low <= value <= rule.high:
+        return None
+    return f"a {'whole ' if kind is int else ''}number from {rule.low} to {rule.high}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(Settings):
+    """How any model is optimised."""
+
+    steps: int | None = setting(None, "optimizer steps")
+    epochs: float | None = setting(None, "passes over the data, in place of --steps", low=1e-6)
+    batch_size: int = setting(64, "examples in a step, over all ranks and microbatches")
+    lr: float = setting(0.005, "the peak learning rate of the dense weights", low=1e-12)
+    lr_decay_style: str = setting("cosine", "after the warm-up", choices=("cosine", "constant"))
+    lr_warmup_fraction: float = setting(0.05, "the share of steps that warm up", low=0, high=0.99)
+    weight_decay: float = setting(0.01, "of the dense weights", low=0)
+    adam_beta2: float = setting(0.999, "Adam's second beta", low=0, high=0.999999)
+    clip_grad: float = setting(1.0, "the largest gradient norm, or 0 for any", low=0)
+    bf16: bool = setting(False, "compute in bfloat16; rows and master weights stay float32")
+    seed: int = setting(0, "seeds weights, data order and dropout", low=0, high=2**32 - 1)
+    validate: bool = setting(False, "for tuning: drop the test split, and evaluate before it")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.steps is None) == (self.epochs is None):
+            raise RecipeError("give one of --steps and --epochs")
+
+    def steps_for(self, examples: int) -> int:
+        return self.steps or math.ceil((self.epochs or 0) * examples / self.batch_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobConfig(Settings):
+    """Where a run computes and how often it reports. It changes only rounding and dropout masks."""
+
+    device: str = setting("auto", "auto is a GPU if there is one", choices=("auto", "cpu", "cuda"))
+    microbatches: int = setting(4, "microbatches on each data-parallel rank in a step")
+    tensor_model_parallel_size: int = setting(1, "ranks that share each layer")
+    pipeline_model_parallel_size: int = setting(1, "stages that share the layers")
+    log_interval: int = setting(25, "steps between points of the curves")
+    save_interval: int = setting(200, "steps between checkpoints; the last step is saved too")
+    eval_interval: int | None = setting(None, "steps between evaluations, with --validate")
+
+    @property
+    def model_parallel_size(self) -> int:
+        return self.tensor_model_parallel_size * self.pipeline_model_parallel_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeConfig(Settings):
+    """A model's own settings. Importing a subclass must not import torch."""
+
+    model: ClassVar[str]
+    """The value of `--model`."""
+
+    def check(self, job: JobConfig) -> None:
+        """Raises `RecipeError` if the model cannot be split as the job asks."""
+        raise NotImplementedError
+
+    def load(self, training: TrainConfig) -> "Recipe":
+        """Reads and splits the data, on every rank and with no communication."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """All that decides a run's result. A preset is one of these."""
+
+    recipe: RecipeConfig
+    training: TrainConfig
+
+    def check(self, job: JobConfig, ranks: int) -> None:
+        """Raises `RecipeError` if the run cannot go on this many ranks in this layout."""
+        self.recipe.check(job)
+        data_ranks, spare = divmod(ranks, job.model_parallel_size)
+        if spare:
+            raise RecipeError(
+                f"the number of ranks, {ranks}, is no multiple of --tensor-model-parallel-size "
+                f"{job.tensor_model_parallel_size} times --pipeline-model-parallel-size "
+                f"{job.pipeline_model_parallel_size}"
+            )
+        if data_ranks * job.microbatches > self.training.batch_size:
+            raise RecipeError(
+                f"{data_ranks} data-parallel ranks times --microbatches {job.microbatches} is more "
+                f"than --batch-size {self.training.batch_size}"
+            )
+        if job.eval_interval is not None and not self.training.validate:
+            raise RecipeError("--eval-interval needs --validate: the test split is for the end")

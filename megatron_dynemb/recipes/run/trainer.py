@@ -1,0 +1,192 @@
+"""A recipe under Megatron's own schedule, optimizer and scheduler, with its tables beside them."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import Float16Module
+from torch import Tensor, nn
+
+import megatron_dynemb as de
+from megatron_dynemb import mcore
+from megatron_dynemb.checkpoint import job as ranks
+from megatron_dynemb.recipes.run.chunk import Chunk
+from megatron_dynemb.recipes.run.recipe import Place, Recipe
+from megatron_dynemb.recipes.run.settings import JobConfig, TrainConfig
+
+
+class Trainer:
+    """Making one, and each of its methods, is collective over all ranks."""
+
+    def __init__(self, recipe: Recipe, training: TrainConfig, job: JobConfig) -> None:
+        self.recipe, self.seed = recipe, training.seed
+        self.steps = training.steps_for(recipe.examples)
+        self.device = _start_megatron(job)
+        precision = {
+            "bf16": training.bf16,
+            "params_dtype": torch.bfloat16 if training.bf16 else torch.float32,
+        }
+        config = _model_config(job, precision)
+        self.place = Place(
+            stage=parallel_state.get_pipeline_model_parallel_rank(),
+            stages=job.pipeline_model_parallel_size,
+            data_rank=parallel_state.get_data_parallel_rank(),
+            data_ranks=parallel_state.get_data_parallel_world_size(),
+            microbatches=job.microbatches,
+            megatron=config,
+        )
+        # Tensor-parallel ranks all hold the last stage's output, and one of them reports it.
+        self._reports = (
+            self.place.is_last_stage and parallel_state.get_tensor_model_parallel_rank() == 0
+        )
+
+        torch.manual_seed(training.seed)
+        self.model = recipe.build(self.place).to(self.device)
+        self._chunk = Chunk(config, self.model, first=self.place.is_first_stage)
+        self._wrapped = mcore.DistributedDataParallel(
+            config,
+            DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True),
+            Float16Module(config, self._chunk) if training.bf16 else self._chunk,
+        )
+        optimizer_config = OptimizerConfig(
+            lr=training.lr,
+            min_lr=0.0,
+            weight_decay=training.weight_decay,
+            adam_beta2=training.adam_beta2,
+            clip_grad=training.clip_grad,
+            use_distributed_optimizer=True,
+            **precision,
+        )
+        self._optimizer = mcore.get_megatron_optimizer(optimizer_config, [self._wrapped])
+        self._scheduler = _scheduler(self._optimizer, training, self.steps)
+
+    def step(self, step: int) -> dict[str, float]:
+        """Takes step number `step`, and returns the same loss, norm and rate on every rank."""
+        # Seeding each step leaves no random state to save. Tensor-parallel ranks must drop alike.
+        entropy = [self.seed, step, self.place.data_rank, self.place.stage]
+        torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+        microbatches = self.recipe.microbatches(self.model, self.place, step)
+        self._wrapped.train()
+        self._wrapped.zero_grad_buffer()
+        self._optimizer.zero_grad()
+        reports = self._schedule(microbatches, _loss)
+        lr = self._scheduler.get_lr({})
+        _, grad_norm, _ = self._optimizer.step()
+        self._scheduler.step(increment=1)
+
+        totals = sum(reports if self._reports else [], torch.zeros(2, device=self.device))
+        dist.all_reduce(totals)
+        return {"loss": float(totals[0] / totals[1]), "grad_norm": float(grad_norm), "lr": lr}
+
+    @torch.no_grad()
+    def predict(self, microbatches: Sequence[Any]) -> list[list[Any]]:
+        """See `recipe.Predict`."""
+        self._wrapped.eval()
+        outputs = self._schedule(
+            microbatches, _prediction, forward_only=True, collect_non_loss_data=True
+        )
+        everyone = ranks.gather("gathering predictions", lambda: outputs if self._reports else None)
+        return [each for each in everyone if each is not None]
+
+    def save(self, path: Path, extra: dict[str, Any]) -> None:
+        mcore.save(self._wrapped, [self._optimizer, self._scheduler], path, extra=extra)
+
+    def load(self, path: Path) -> None:
+        mcore.load(self._wrapped, [self._optimizer, self._scheduler], path)
+
+    def export(self, tables: Path) -> dict[str, Tensor]:
+        """Exports the tables, and returns the whole dense weights."""
+        de.export(self._wrapped, tables)
+        return self._chunk.whole_weights(speaks=self.place.data_rank == 0)
+
+    def _schedule(self, microbatches: Sequence[Any], finish: Any, **options: bool) -> list[Any]:
+        def forward_step(batches: Iterator[Any], chunk: nn.Module) -> tuple[Tensor, Any]:
+            return chunk(_moved(next(batches), self.device)), finish
+
+        return get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=iter(microbatches),
+            model=[self._wrapped],
+            num_microbatches=len(microbatches),
+            seq_length=1,  # Unused, like the next: stages tell each other their shapes.
+            micro_batch_size=1,
+            **options,
+        )
+
+
+def _start_megatron(job: JobConfig) -> torch.device:
+    """The back end of the default process group says whether the job is on GPUs."""
+    on_gpu = dist.get_backend() == "nccl"
+    if not on_gpu:
+        mcore.enable_cpu()
+    parallel_state.initialize_model_parallel(
+        job.tensor_model_parallel_size, job.pipeline_model_parallel_size
+    )
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
+def _model_config(job: JobConfig, precision: dict[str, Any]) -> TransformerConfig:
+    return TransformerConfig(
+        # A recipe builds its own layers, so these three only have to divide by the layout.
+        num_layers=job.pipeline_model_parallel_size,
+        hidden_size=job.tensor_model_parallel_size,
+        num_attention_heads=job.tensor_model_parallel_size,
+        tensor_model_parallel_size=job.tensor_model_parallel_size,
+        pipeline_model_parallel_size=job.pipeline_model_parallel_size,
+        pipeline_dtype=precision["params_dtype"],
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",  # The default refuses variable lengths, even unused.
+        use_cpu_initialization=True,  # It draws a whole weight and cuts it, alike in any layout.
+        calculate_per_token_loss=True,  # Microbatches differ in size, and each loss counts once.
+        finalize_model_grads_func=finalize_model_grads,
+        **precision,
+    )
+
+
+def _scheduler(optimizer: Any, training: TrainConfig, steps: int) -> OptimizerParamScheduler:
+    return OptimizerParamScheduler(
+        optimizer,
+        init_lr=0.0,
+        max_lr=training.lr,
+        min_lr=0.0,
+        lr_warmup_steps=int(steps * training.lr_warmup_fraction),
+        lr_decay_steps=steps,
+        lr_decay_style=training.lr_decay_style,
+        start_wd=training.weight_decay,
+        end_wd=training.weight_decay,
+        wd_incr_steps=steps,
+        wd_incr_style="constant",
+    )
+
+
+def _loss(losses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    total = losses.sum()
+    count = torch.tensor(losses.numel(), dtype=torch.int, device=losses.device)
+    return total, count, torch.stack([total.detach(), count])
+
+
+def _prediction(output: Any, non_loss_data: bool) -> Any:
+    return _moved(output, torch.device("cpu"))
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Tensor):
+        return value.to(device)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.replace(value, **_moved(vars(value), device))
+    if isinstance(value, dict):
+        return {name: _moved(each, device) for name, each in value.items()}
+    if isinstance(value, tuple | list):
+        moved = [_moved(each, device) for each in value]
+        return getattr(value, "_make", type(value))(moved)
+    return value
