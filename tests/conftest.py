@@ -1,16 +1,78 @@
 import contextlib
+import importlib.util
+from pathlib import Path
 
 import pytest
-from hypothesis import settings
+import torch
 
+from tests import devices
 from tests.ranks import RankPools
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
-settings.load_profile("seeded")
+HERE = Path(__file__).parent
+# Tests in other folders run on the CPU, unless they take the `device` fixture and use it.
+FOLLOW_THE_DEVICE = {"kernels", "store", "nn", "parallel", "checkpoint", "mcore"}
+DEVICE = pytest.StashKey[torch.device]()
+
+if importlib.util.find_spec("hypothesis"):
+    from hypothesis import settings
+
+    options = {"derandomize": True, "deadline": None, "database": None, "max_examples": 60}
+    settings.register_profile("seeded", **options)
+    settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    help = "where tables and tensors are; by default cuda if there is a GPU, else cpu"
+    parser.addoption("--device", choices=devices.NAMES, default=devices.best(), help=help)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu_only: is about the CPU, and skipped on other devices")
+    name = config.getoption("device")
+    if name == "cuda" and not torch.cuda.is_available():
+        raise pytest.UsageError("--device cuda needs a GPU, and torch finds none")
+    config.stash[DEVICE] = devices.start(name)
+
+
+def pytest_report_header(config):
+    return f"device: {config.stash[DEVICE]}"
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("cpu_only") and config.stash[DEVICE] != devices.CPU:
+            item.add_marker(pytest.mark.skip(reason="it runs with --device cpu"))
+
+
+def _on_its_device(node):
+    device, folder = node.config.stash[DEVICE], node.path.parent
+    if folder.parent == HERE and folder.name in FOLLOW_THE_DEVICE:
+        # Megatron runs on a GPU or in CPU mode. In the second, only its tables are on the device.
+        return devices.under_test(device, default=folder.name != "mcore" or device.type == "cuda")
+    asks = "device" in getattr(node, "fixturenames", ())
+    return devices.under_test(device if asks else devices.CPU, default=False)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A module's constants are made as it is imported."""
+    with _on_its_device(collector):
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    with _on_its_device(item):
+        return (yield)
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return request.config.stash[DEVICE]
 
 
 @pytest.fixture(scope="session")
 def ranks():
-    """`ranks(3).run(function)`, on processes that never import Megatron."""
+    """`ranks(3).run(function)`, on processes that never put Megatron in CPU mode."""
     with contextlib.closing(RankPools()) as pools:
         yield pools

@@ -1,4 +1,4 @@
-"""Real processes over gloo, kept between tests because starting them takes seconds."""
+"""Real processes on the device under test, kept between tests because starting them takes seconds."""
 
 import contextlib
 import multiprocessing
@@ -14,36 +14,50 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests import devices
+
 # Children fork from a server that has done the slow imports, and has run nothing.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "megatron_dynemb.nn"])
 
 
-def _serve(rank, size, store, pipe, group_timeout):
+def preload(*modules):
+    """Has an effect only before the first rank starts."""
+    _CONTEXT.set_forkserver_preload(
+        ["pytest", "torch", "torch._dynamo", "megatron_dynemb.nn", *modules]
+    )
+
+
+preload()
+
+
+def _serve(rank, size, store, pipe, group_timeout, device_name, as_default):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    timeout = timedelta(seconds=group_timeout)
-    dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
-    with contextlib.suppress(EOFError):
+    device, timeout = devices.start(device_name, rank), timedelta(seconds=group_timeout)
+    backend = devices.backend(device_name, size) if as_default else "gloo"
+    dist.init_process_group(backend, f"file://{store}", timeout, size, rank)
+    with contextlib.suppress(EOFError), devices.under_test(device, default=as_default):
         while True:
             task = pipe.recv_bytes()
             try:
                 function, args, kwargs = pickle.loads(task)
-                reply = pickle.dumps((True, function(*args, **kwargs)))
+                reply = devices.dumps((True, function(*args, **kwargs)))
             except BaseException:
                 reply = pickle.dumps((False, traceback.format_exc()))
             pipe.send_bytes(reply)
 
 
 class Ranks:
-    """`size` processes with a default process group."""
+    """`size` processes with a default process group: NCCL if each has a GPU, or else gloo."""
 
     def __init__(self, size, group_timeout=120):
+        device = devices.current()
+        following = device.type, torch.get_default_device() == device
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes = [], []
         for rank in range(size):
             ours, theirs = _CONTEXT.Pipe()
-            args = rank, size, f"{self._folder.name}/store", theirs, group_timeout
+            args = rank, size, f"{self._folder.name}/store", theirs, group_timeout, *following
             self._processes.append(_CONTEXT.Process(target=_serve, args=args))
             self._processes[-1].start()
             self._pipes.append(ours)
@@ -56,7 +70,7 @@ class Ranks:
     def run(self, function, *args, timeout=180, may_die=(), **kwargs):
         """Calls a module-level function on every rank, and returns the results in rank order."""
         for pipe in self._pipes:
-            pipe.send_bytes(pickle.dumps((function, args, kwargs)))
+            pipe.send_bytes(devices.dumps((function, args, kwargs)))
         results, waiting = [None] * len(self._pipes), dict(enumerate(self._pipes))
         deadline = time.monotonic() + timeout
         while waiting:
@@ -85,15 +99,19 @@ class Ranks:
 
 
 class RankPools:
-    """One `Ranks` for each size, replaced after a failure."""
+    """One `Ranks` for each size and device, replaced after a failure."""
 
     def __init__(self):
         self._pools = {}
 
     def __call__(self, size):
-        if size not in self._pools or not self._pools[size].alive:
-            self._pools[size] = Ranks(size)
-        return self._pools[size]
+        key = size, devices.current(), torch.get_default_device()
+        if key not in self._pools or not self._pools[key].alive:
+            self._pools[key] = self._start(size)
+        return self._pools[key]
+
+    def _start(self, size):
+        return Ranks(size)
 
     def close(self):
         for pool in self._pools.values():

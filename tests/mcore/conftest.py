@@ -11,15 +11,17 @@ class MegatronPools(RankPools):
     in_use = None
 
     def __call__(self, size):
-        from tests.mcore.job import prepare_rank
-
-        known = self._pools.get(size)
         pool = super().__call__(size)
         if pool is not self.in_use:
             self.rest()
-        if pool is not known:
-            pool.run(prepare_rank)
         self.in_use = pool
+        return pool
+
+    def _start(self, size):
+        from tests.mcore.job import prepare_rank
+
+        pool = super()._start(size)
+        pool.run(prepare_rank)
         return pool
 
     def rest(self):
