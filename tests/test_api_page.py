@@ -1,0 +1,59 @@
+"""docs/api.md has every public name, with its true signature."""
+
+import inspect
+import re
+from pathlib import Path
+from typing import Never
+
+import pytest
+import torch
+
+import megatron_dynemb as de
+from megatron_dynemb import mcore
+
+PAGE = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
+PACKAGES = {"de": de, "mcore": mcore}
+CLASSES = {
+    "table": de.Table,
+    "embedding": de.Embedding,
+    "bag": de.EmbeddingBag,
+    "collection": de.EmbeddingCollection,
+    "optimizer": de.EmbeddingOptimizer,
+}
+OWNERS = PACKAGES | CLASSES
+MENTIONS = re.findall(rf"`({'|'.join(OWNERS)})\.(\w+)(\([^`]*\))?`", PAGE)
+NEVER_CALLED = {"TableError", "TableStats"}
+
+
+def _public(owner):
+    if owner in PACKAGES:
+        return set(PACKAGES[owner].__all__)
+    return {name for name in vars(CLASSES[owner]) if name[0] != "_" and name != "extra_repr"}
+
+
+@pytest.mark.parametrize("owner", OWNERS)
+def test_the_page_names_all_that_is_public_and_nothing_else(owner):
+    assert {name for its, name, _ in MENTIONS if its == owner} == _public(owner)
+
+
+def _parameters(function):
+    return [
+        (p.name, p.kind, p.default)
+        for p in inspect.signature(function).parameters.values()
+        if p.name != "self" and p.annotation is not Never  # which only catches a mistake
+    ]
+
+
+@pytest.mark.parametrize("owner", OWNERS)
+def test_every_signature_is_given_and_true(owner):
+    given = set()
+    for name, text in ((name, text) for its, name, text in MENTIONS if its == owner and text):
+        # A last "..." stands for arguments that are Megatron's, and vary with its version.
+        listed = text[1:-1].removesuffix(", ...")
+        written = _parameters(eval(f"lambda {listed}: None", {"de": de, "torch": torch}))
+        actual = _parameters(getattr(OWNERS[owner], name))
+        assert written == (actual if listed == text[1:-1] else actual[: len(written)]), name
+        given.add(name)
+    assert given == {
+        n for n in _public(owner) - NEVER_CALLED if callable(getattr(OWNERS[owner], n))
+    }
