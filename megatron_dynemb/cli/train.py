@@ -9,11 +9,12 @@ from pathlib import Path
 from megatron_dynemb.cli import ranks
 from megatron_dynemb.cli.extras import require_recipes
 from megatron_dynemb.cli.flags import add_flags, as_bad_flags, given_for
+from megatron_dynemb.recipes.dlrm import config as dlrm
 from megatron_dynemb.recipes.hstu import config as hstu
 from megatron_dynemb.recipes.run.folder import RunFolder
 from megatron_dynemb.recipes.run.settings import JobConfig, RecipeError, RunConfig, flag_of
 
-PRESETS: dict[str, dict[str, RunConfig]] = {"hstu": hstu.PRESETS}
+PRESETS: dict[str, dict[str, RunConfig]] = {"hstu": hstu.PRESETS, "dlrm": dlrm.PRESETS}
 """Each model's presets. The first model and its first preset are the defaults."""
 
 
