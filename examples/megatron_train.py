@@ -1,8 +1,9 @@
 """Trains a table and an MLP through Megatron's schedule and distributed optimizer.
 
-torchrun --standalone --nproc-per-node 2 examples/megatron_train.py
+torchrun --standalone --nproc-per-node 2 examples/megatron_train.py  # on GPUs if there are 2
 """
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,14 +37,15 @@ class Model(MegatronModule):
 
 
 def forward_step(batches: Iterator[Tensor], model: nn.Module) -> tuple[Tensor, Any]:
-    baskets = next(batches)
+    baskets = next(batches).cuda()
     mostly_odd = (baskets % 2).sum(1) >= 2  # only the rows can learn which items are odd
     loss = nn.functional.binary_cross_entropy_with_logits(model(baskets), mostly_odd.float())
     return loss, lambda loss: (loss, loss.item())
 
 
-mcore.enable_cpu()
-dist.init_process_group("gloo")
+on_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) if on_gpus else mcore.enable_cpu()
+dist.init_process_group("nccl" if on_gpus else "gloo")
 parallel_state.initialize_model_parallel()
 torch.manual_seed(0)  # the same dense weights on all ranks
 config = TransformerConfig(num_layers=1, hidden_size=16, num_attention_heads=1)
@@ -51,7 +53,7 @@ config.finalize_model_grads_func = finalize_model_grads
 
 # These two come from mcore and not from Megatron. They take the same arguments.
 ddp_config = DistributedDataParallelConfig(use_distributed_optimizer=True)
-model = mcore.DistributedDataParallel(config, ddp_config, Model(config))
+model = mcore.DistributedDataParallel(config, ddp_config, Model(config).cuda())
 optimizer_config = OptimizerConfig(lr=0.02, use_distributed_optimizer=True)
 optimizer = mcore.get_megatron_optimizer(optimizer_config, [model])
 

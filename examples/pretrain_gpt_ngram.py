@@ -1,8 +1,10 @@
 """Pretrain Megatron's GPT with a table that holds a row for every token trigram it meets.
 
-Takes Megatron's own arguments; docs/pretrain.md has a command.
+Takes Megatron's own arguments; docs/pretrain.md has a command. It runs on GPUs if there are any,
+unless it is given `--distributed-backend gloo`.
 """
 
+import sys
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -45,13 +47,14 @@ def masked_loss(mask_BS: torch.Tensor, losses_BS: torch.Tensor) -> Any:
 
 
 def forward_step(batches: Iterator[dict[str, torch.Tensor]], model: torch.nn.Module) -> Any:
-    batch = next(batches)
+    batch = {name: tensor.cuda() for name, tensor in next(batches).items()}
     losses_BS = model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"])
     return losses_BS, partial(masked_loss, batch["loss_mask"])
 
 
 def configure() -> Any:
-    enable_cpu()
+    if not torch.cuda.is_available() or any(word.endswith("gloo") for word in sys.argv):
+        enable_cpu()
     args = arguments.parse_and_validate_args()
     data = argument_utils.gpt_data_config_from_args(args)
     config = argument_utils.pretrain_cfg_container_from_args(args, data_cfg=data)

@@ -1,8 +1,10 @@
-"""Trains a table beside a dense layer in plain torch, on one process or several.
+"""Trains a table beside a dense layer in plain torch, on one process or several, on GPUs if any.
 
 python examples/torch_train.py
 torchrun --standalone --nproc-per-node 2 examples/torch_train.py
 """
+
+import os
 
 import torch
 import torch.distributed as dist
@@ -36,11 +38,15 @@ def microbatch() -> tuple[Tensor, Tensor, Tensor]:
 
 
 def main() -> None:
-    if dist.is_torchelastic_launched():
-        dist.init_process_group("gloo")
+    gpus = torch.cuda.device_count()
+    device = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % gpus}" if gpus else "cpu"
+    if gpus:
+        torch.cuda.set_device(device)
+    if dist.is_torchelastic_launched():  # NCCL wants a GPU for each rank
+        dist.init_process_group("nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")
     rank = dist.get_rank() if dist.is_initialized() else 0
     torch.manual_seed(rank)
-    model = Model()
+    model = Model().to(device)  # moves the table too
     wrapped = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
     dense = torch.optim.AdamW(model.parameters(), lr=0.01)
     sparse = de.EmbeddingOptimizer(model, lr=0.05)  # also shards the table over the ranks
@@ -48,7 +54,7 @@ def main() -> None:
     for step in range(1, 61):
         total = 0.0
         for _ in range(MICROBATCHES):
-            basket, candidate, clicked = microbatch()
+            basket, candidate, clicked = (tensor.to(device) for tensor in microbatch())
             logits = wrapped(basket, candidate)
             loss = nn.functional.binary_cross_entropy_with_logits(logits, clicked) / MICROBATCHES
             loss.backward()  # 1. accumulates on this rank

@@ -1,5 +1,6 @@
 import contextlib
 import importlib.util
+import os
 from pathlib import Path
 
 import pytest
@@ -23,12 +24,14 @@ if importlib.util.find_spec("hypothesis"):
 
 def pytest_addoption(parser):
     help = "where tables and tensors are; by default cuda if there is a GPU, else cpu"
-    parser.addoption("--device", choices=devices.NAMES, default=devices.best(), help=help)
+    parser.addoption("--device", choices=devices.NAMES, help=help)
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: is about the CPU, and skipped on other devices")
-    name = config.getoption("device")
+    name = config.getoption("device") or ("cuda" if torch.cuda.is_available() else "cpu")
+    if name != "cuda":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or the scripts that tests start would pick a GPU
     if name == "cuda" and not torch.cuda.is_available():
         raise pytest.UsageError("--device cuda needs a GPU, and torch finds none")
     config.stash[DEVICE] = devices.start(name)

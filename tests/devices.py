@@ -9,6 +9,7 @@ import io
 import pickle
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.utils._device import DeviceContext, _device_constructors
@@ -17,12 +18,8 @@ NAMES = "cpu", "cuda", "emulated"
 CPU = torch.device("cpu")
 
 _RANDOM = {torch.rand, torch.randn, torch.randint, torch.randperm}
-_EMULATED_GPUS = 3
+_EMULATION, _EMULATED_GPUS = "tests.emulation.", 3
 _current = CPU
-
-
-def best():
-    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def current():
@@ -51,6 +48,12 @@ def backend(name, ranks):
         return BACKEND
     nccl = name == "cuda" and dist.is_nccl_available() and ranks <= torch.cuda.device_count()
     return "nccl" if nccl else "gloo"
+
+
+def require_a_gpu_each(ranks):
+    """Megatron's sends and coalesced gathers take CUDA tensors only through NCCL."""
+    if _current.type == "cuda" and backend("cuda", ranks) != "nccl":
+        pytest.skip(f"Megatron needs {ranks} GPUs here, and NCCL")
 
 
 @contextlib.contextmanager
@@ -92,10 +95,16 @@ _INITIALISERS = {torch.nn.init.uniform_, torch.nn.init.normal_, torch.nn.init.ka
 
 def _called_by_a_test():
     frame = sys._getframe(1)
-    while frame.f_code.co_name == "__torch_function__":
+    # Emulation wraps the factories.
+    while frame.f_code.co_name == "__torch_function__" or _module(frame) == _EMULATION + "device":
         frame = frame.f_back
-    caller = frame.f_globals.get("__name__", "")
-    return caller.startswith("torch.nn.modules") or not caller.startswith(("torch", "megatron"))
+    caller = _module(frame)
+    foreign = caller.startswith(("torch", "megatron", _EMULATION)) and ".test_" not in caller
+    return not foreign or caller.startswith("torch.nn.modules")
+
+
+def _module(frame):
+    return frame.f_globals.get("__name__", "")
 
 
 def dumps(value):

@@ -1,4 +1,4 @@
-"""Real processes on the device under test, kept between tests because starting them takes seconds."""
+"""Real processes on the device under test, kept between tests since starting them takes time."""
 
 import contextlib
 import multiprocessing
@@ -30,11 +30,10 @@ def preload(*modules):
 preload()
 
 
-def _serve(rank, size, store, pipe, group_timeout, device_name, as_default):
+def _serve(rank, size, store, pipe, group_timeout, backend, device_name, as_default):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     device, timeout = devices.start(device_name, rank), timedelta(seconds=group_timeout)
-    backend = devices.backend(device_name, size) if as_default else "gloo"
     dist.init_process_group(backend, f"file://{store}", timeout, size, rank)
     with contextlib.suppress(EOFError), devices.under_test(device, default=as_default):
         while True:
@@ -42,6 +41,8 @@ def _serve(rank, size, store, pipe, group_timeout, device_name, as_default):
             try:
                 function, args, kwargs = pickle.loads(task)
                 reply = devices.dumps((True, function(*args, **kwargs)))
+            except pytest.skip.Exception as skip:
+                reply = pickle.dumps((None, skip.msg))
             except BaseException:
                 reply = pickle.dumps((False, traceback.format_exc()))
             pipe.send_bytes(reply)
@@ -50,9 +51,14 @@ def _serve(rank, size, store, pipe, group_timeout, device_name, as_default):
 class Ranks:
     """`size` processes with a default process group: NCCL if each has a GPU, or else gloo."""
 
+    used = set()  # noqa: RUF012 - of all pools
+    """The backend and the size of those that have run something."""
+
     def __init__(self, size, group_timeout=120):
         device = devices.current()
-        following = device.type, torch.get_default_device() == device
+        as_default = torch.get_default_device() == device
+        self._backend = devices.backend(device.type, size) if as_default else "gloo"
+        following = self._backend, device.type, as_default
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes = [], []
         for rank in range(size):
@@ -69,6 +75,7 @@ class Ranks:
 
     def run(self, function, *args, timeout=180, may_die=(), **kwargs):
         """Calls a module-level function on every rank, and returns the results in rank order."""
+        self.used.add((self._backend, len(self._pipes)))
         for pipe in self._pipes:
             pipe.send_bytes(devices.dumps((function, args, kwargs)))
         results, waiting = [None] * len(self._pipes), dict(enumerate(self._pipes))
@@ -82,6 +89,9 @@ class Ranks:
                     ok, results[rank] = pickle.loads(waiting.pop(rank).recv_bytes())
                 except (EOFError, ConnectionError):
                     ok, results[rank] = (True, None) if rank in may_die else (False, "it died")
+                if ok is None:
+                    self.close()
+                    pytest.skip(results[rank])
                 if not ok:
                     self._fail(f"rank {rank} failed:\n{results[rank]}")
         return results

@@ -13,7 +13,10 @@ import megatron_dynemb as de
 from megatron_dynemb.checkpoint import Checkpoint
 from tests.ranks import Ranks
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+pytestmark = [
+    pytest.mark.cpu_only,
+    pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc"),
+]
 
 ROWS, DIM = 2_400_000, 16
 

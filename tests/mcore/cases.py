@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import megatron_dynemb as de
+from tests import devices
 
 STEPS, LAYERS, SAMPLES, WIDTH, INNER, EXPERTS, BAG = 5, 4, 48, 8, 16, 4, 3
 
@@ -95,7 +96,10 @@ class Case:
 
     def new_table(self, name):
         table = de.Table(name, WIDTH, init=de.Normal(std=0.5), **self.tables[name])
-        return table.requires_grad_(name not in self.frozen)
+        return table.to(devices.current()).requires_grad_(name not in self.frozen)
+
+    def first_rows(self, name):
+        return self.new_table(name).read(self.keys).to(self.keys.device)
 
     def batch(self, step):
         """The whole job's data of one step. Every tensor starts with `[position, sample]`."""

@@ -1,16 +1,27 @@
 import contextlib
+from pathlib import Path
 
 import pytest
+import torch
 
+from tests import devices, ranks
 from tests.ranks import RankPools
 
 
+def pytest_collection_finish(session):
+    """Where every rank needs Megatron, they fork with it. On a GPU, its import may start CUDA."""
+    all_ours = all(item.path.parent == Path(__file__).parent for item in session.items)
+    if all_ours and not torch.cuda.is_available():
+        ranks.preload("megatron_dynemb.mcore", "megatron.core.models.gpt")
+
+
 class MegatronPools(RankPools):
-    """Ranks in CPU mode. Only those in use keep Megatron's groups, whose threads never sleep."""
+    """Only the ranks in use keep Megatron's groups, whose threads never sleep."""
 
     in_use = None
 
     def __call__(self, size):
+        devices.require_a_gpu_each(size)
         pool = super().__call__(size)
         if pool is not self.in_use:
             self.rest()
@@ -40,6 +51,6 @@ def megatron_pools():
 
 @pytest.fixture(scope="module")
 def megatron(megatron_pools):
-    """`megatron(3).run(function)`, on processes where `mcore.enable_cpu()` has run."""
+    """`megatron(3).run(function)`, on GPUs or else on processes in CPU mode."""
     yield megatron_pools
     megatron_pools.rest()

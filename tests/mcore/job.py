@@ -1,6 +1,6 @@
 """One rank's training of a `Case`, written as a Megatron user writes it.
 
-It needs CPU mode, which lasts as long as the process. So it runs only on the `megatron` ranks.
+Without GPUs it needs CPU mode, which lasts for a process. So it runs only on the `megatron` ranks.
 """
 
 import gc
@@ -19,6 +19,7 @@ from megatron.core.transformer.module import Float16Module
 
 import megatron_dynemb as de
 from megatron_dynemb import mcore
+from tests import devices
 from tests.mcore import cases
 from tests.mcore.cases import EXPERTS, LAYERS, STEPS
 from tests.mcore.groups import groups_of
@@ -27,7 +28,8 @@ from tests.oracle import stored_rows
 
 
 def prepare_rank():
-    mcore.enable_cpu()
+    if devices.current().type != "cuda":
+        mcore.enable_cpu()
     gc.freeze()  # the imported modules, which would slow every `end_groups`
 
 
@@ -116,6 +118,7 @@ class Job:
         first = size * (index * case.pp + groups.pp.rank())
         vp_stage = index if case.chunks > 1 else None
         chunk = self.chunk_class(case, self.config, groups, range(first, first + size), vp_stage)
+        chunk.cuda()
         offsets = {"layers": first, "experts": groups.ep.rank() * EXPERTS // (case.ep or 1)}
         whole = case.first_weights()
         for local, weight in chunk.named_parameters():

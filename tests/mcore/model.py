@@ -5,15 +5,18 @@ It has no attention, so context parallelism needs no Transformer Engine.
 
 from functools import partial
 
+import pytest
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.enums import ModelType
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.spec_utils import ModuleSpec, build_module
 from torch import nn
 
 import megatron_dynemb as de
+from tests import devices
 from tests.mcore.cases import BAG, EXPERTS, INNER, LAYERS, WIDTH
 
 
@@ -31,6 +34,8 @@ class Layer(nn.Module):
         )
         self.moe = self.up = None
         if case.ep and index == 1:
+            if not hasattr(moe_utils, "te_general_gemm"):
+                pytest.skip("outside CPU mode, this Megatron's router needs Transformer Engine")
             spec = get_gpt_layer_local_spec(num_experts=EXPERTS).submodules.mlp
             build = partial(build_module, spec) if isinstance(spec, ModuleSpec) else spec  # 0.21
             self.moe = build(config=config, pg_collection=groups)
@@ -50,13 +55,14 @@ class Layer(nn.Module):
                 ids = batch[feature]
                 if self.case.tp_input == "split":
                     ids = ids.chunk(self.tp.size())[self.tp.rank()]
+                ids = ids.to(devices.current())  # an emulated table is not where Megatron is
                 inputs[lookup] = ids.view(-1, BAG) if feature.bag else ids
         return inputs
 
     def forward(self, x, batch):
         for lookup, ids in self.inputs(batch).items():
             parts = self.tp.size() if self.case.tp_input == "split" else 1
-            rows = lookup(ids).view(len(batch["target"]) // parts, x.shape[1], WIDTH)
+            rows = lookup(ids).to(x.device).view(len(batch["target"]) // parts, x.shape[1], WIDTH)
             if len(rows) > len(x):
                 rows = tensor_parallel.scatter_to_sequence_parallel_region(rows, group=self.tp)
             elif len(rows) < len(x):

@@ -39,6 +39,7 @@ def peaks(route, path):
     return 1 + saving / size, loading / size
 
 
+@pytest.mark.cpu_only
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize(("route", "bound"), [("streaming", 1.25), ("stock", 4.0)])
 def test_peak_memory_over_the_tables_size(megatron, tmp_path, route, bound):

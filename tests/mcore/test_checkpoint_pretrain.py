@@ -13,6 +13,7 @@ if __name__ == "__main__":
 
 import megatron_dynemb as de
 from megatron_dynemb.checkpoint import Checkpoint
+from tests import devices
 from tests.checkpoint.scenario import merged, snapshot, without_optimizer
 from tests.mcore.test_pretrain import ARGUMENTS, EXAMPLE, needs_training, torchrun
 
@@ -70,7 +71,7 @@ def run_rank(directory):
             (file,) = directory.glob("run/iter_0000006/tables/*/*rows-00001.safetensors")
             file.write_bytes(file.read_bytes()[:-1])
         results[name] = run(example, directory, name)
-    (directory / f"{dist.get_rank()}.pickle").write_bytes(pickle.dumps(results))
+    (directory / f"{dist.get_rank()}.pickle").write_bytes(devices.dumps(results))
 
 
 @pytest.fixture(scope="module")

@@ -235,7 +235,7 @@ def load_damaged(route, path):
     if dist.get_rank() == 1:
         row = next(job.tables["items"].local_rows())[1][0]
         values = row if route == "stock" else job.weights["layers.0.up.weight"][0].detach()[0]
-        pattern = values.numpy().tobytes()
+        pattern = values.cpu().numpy().tobytes()
         (file,) = [file for file in path.rglob("*.distcp") if pattern in file.read_bytes()]
         file.write_bytes(file.read_bytes().replace(pattern, bytes([pattern[0] ^ 1]) + pattern[1:]))
     before = tables_of([job.run(1).snapshot()])

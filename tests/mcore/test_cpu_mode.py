@@ -16,6 +16,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+pytestmark = pytest.mark.cpu_only
+
 STEPS, BATCH, LENGTH, VOCABULARY, LAYERS = 3, 8, 8, 32, 4
 
 

@@ -32,7 +32,7 @@ def train_with_evaluations(case, counts, job_class):
 def expected_total(case, counts, trained):
     tables = {}
     for name, (keys, rows) in trained.rows.items():
-        first_rows = case.new_table(name).read(case.keys)
+        first_rows = case.first_rows(name)
         tables[name] = table = OracleTable(case.keys, first_rows, "SGD", lr=0.0)
         table.weight.data[table.index(keys)] = rows
     batches = (

@@ -8,6 +8,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 
 import megatron_dynemb as de
+from tests import devices
 from tests.mcore import twin
 from tests.mcore.cases import INNER, ITEMS, LAYERS, SAMPLES, WIDTH, Case, each, seeded
 from tests.mcore.job import Job, train
@@ -62,7 +63,8 @@ class Gpt(GPTModel):
         tokens, x = batch["tokens"].T, None
         positions = torch.arange(tokens.shape[1]).expand_as(tokens)
         if self.pre_process:
-            x = self.embedding(tokens, positions) + self.items(batch[ITEMS])
+            rows = self.items(batch[ITEMS].to(devices.current()))
+            x = self.embedding(tokens, positions) + rows.to(tokens.device)
         output = super().forward(tokens, positions, None, x, labels=batch["labels"].T)
         return output.T if self.post_process else output
 

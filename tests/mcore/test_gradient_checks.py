@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from megatron.core.optimizer import clip_grads
 
 from tests.mcore import twin
 from tests.mcore.cases import ITEMS, STEPS, TIED, Case, each, needs_0_21
@@ -113,6 +114,10 @@ def multi_tensor_arguments(case):
     return {(name, t.dtype, t.is_contiguous(), t.numel() > 0) for name, t in seen}
 
 
+@pytest.mark.skipif(
+    clip_grads.multi_tensor_applier is not getattr(clip_grads, "local_multi_tensor_applier", None),
+    reason="the fused kernels themselves are here, and check their arguments",
+)
 def test_fused_kernels_get_contiguous_non_empty_fp32(megatron):
     """The first stage has only a table, so all that it hands over is ours. One rank owns no row."""
     case = Case(

@@ -5,6 +5,7 @@ Megatron takes seconds to import, so all cases but one run on two ranks started 
 
 import importlib.util
 import json
+import os
 import re
 import runpy
 import socket
@@ -24,7 +25,8 @@ needs_training = pytest.mark.skipif(
 EXAMPLE = Path(__file__).parents[2] / "examples" / "pretrain_gpt_ngram.py"
 STEPS = 6
 ARGUMENTS = f"""
-    --distributed-backend gloo --distributed-timeout-minutes 1 --transformer-impl local
+    --distributed-backend {"nccl" if torch.cuda.is_available() else "gloo"}
+    --distributed-timeout-minutes 1 --transformer-impl local
     --no-gradient-accumulation-fusion --no-masked-softmax-fusion --no-persist-layer-norm
     --num-layers 2 --hidden-size 32 --num-attention-heads 4 --hidden-dropout 0 --attention-dropout 0
     --seq-length 16 --max-position-embeddings 16 --micro-batch-size 2 --global-batch-size 8
@@ -181,6 +183,9 @@ def run_rank(directory):
 
 
 def torchrun(*arguments):
+    from tests import devices  # the ranks that run this file cannot import it
+
+    devices.require_a_gpu_each(2)
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -188,8 +193,9 @@ def torchrun(*arguments):
         f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
     )
     command = [sys.executable, *launch.split(), *arguments]
+    env = {**os.environ, "CUDA_DEVICE_MAX_CONNECTIONS": "1"}  # tensor parallelism demands it
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as job:
         try:
             output, _ = job.communicate(timeout=240)

@@ -38,7 +38,7 @@ class Reading(Job):
     def result(self):
         keys, rows = self.case.keys.sort().values, {}
         for name, table in self.tables.items():
-            stored = keys[table.contains(keys)]
+            stored = keys[table.contains(keys).to(keys.device)]
             assert table.num_rows() == len(stored)
             rows[name] = stored, table.read(stored)
         return super().result()._replace(rows=rows)

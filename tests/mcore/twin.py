@@ -64,7 +64,7 @@ class _Table:
         self.scale = options.get("exchange", de.Exchange()).scale
         settings = dataclasses.asdict(self.rule) | {"lr": 0.0}
         del settings["clip"]
-        first_rows = case.new_table(name).read(case.keys)
+        first_rows = case.first_rows(name)
         self.oracle = OracleTable(case.keys, first_rows, type(self.rule).__name__, **settings)
         self.oracle.weight.requires_grad_(name not in case.frozen)
 

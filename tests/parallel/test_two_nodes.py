@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import megatron_dynemb as de
-from tests import workload
+from tests import devices
 
 LAYOUTS = [
     (de.TableRowWise(), de.TableRowWise()),
@@ -21,17 +21,25 @@ LAYOUTS = [
 ]
 
 
-def main(folder):
-    dist.init_process_group("gloo", timeout=timedelta(seconds=120))
+def main(folder, device_name):
+    device = devices.start(device_name, int(os.environ["RANK"]))
+    dist.init_process_group(devices.backend(device_name, 4), timeout=timedelta(seconds=120))
+    with devices.under_test(device):
+        train(folder)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def train(folder):
+    from tests import workload  # its constants must be made on the device
+
     tables = workload.make_tables(shardings=LAYOUTS[0])
     de.shard(workload.Model(tables))
     for table in tables.values():
         table.write(torch.arange(50), torch.ones(50, table.dim))
     held = [name for name, table in tables.items() if table.stats(local=True).rows]
     results = [workload.train(shardings=layout, uneven=True) for layout in LAYOUTS]
-    (folder / f"{dist.get_rank()}.pickle").write_bytes(pickle.dumps((held, results)))
-    dist.barrier()
-    dist.destroy_process_group()
+    (folder / f"{dist.get_rank()}.pickle").write_bytes(devices.dumps((held, results)))
 
 
 def run_nodes(folder):
@@ -43,7 +51,7 @@ def run_nodes(folder):
     with contextlib.ExitStack() as stack:
         log, nodes = stack.enter_context((folder / "log").open("w")), []
         for node in range(2):
-            command = [*torchrun, f"--node-rank={node}", __file__, folder]
+            command = [*torchrun, f"--node-rank={node}", __file__, folder, devices.current().type]
             nodes.append(subprocess.Popen(command, env=env, stdout=log, stderr=log))
             stack.enter_context(nodes[-1])
             stack.callback(nodes[-1].terminate)  # torchrun then ends its ranks
@@ -53,6 +61,8 @@ def run_nodes(folder):
 
 
 def test_tables_find_their_hosts_and_replicas_reach_the_oracle(tmp_path):
+    from tests import workload
+
     held, results = zip(*run_nodes(tmp_path), strict=True)
     assert held == (["items"], ["items"], ["tags"], ["tags"])
     for of_one_layout in zip(*results, strict=True):
@@ -60,4 +70,4 @@ def test_tables_find_their_hosts_and_replicas_reach_the_oracle(tmp_path):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2])
