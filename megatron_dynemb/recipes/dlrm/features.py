@@ -1,6 +1,6 @@
 """Turns baskets into a model's input. A feature uses its own basket and earlier ones only."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,8 +14,9 @@ SALES_DAYS = (1, 3, 7, 28, 84)
 _BASKET_NUMBERS = 11
 
 
-class Batch(NamedTuple):
-    """`B` baskets with `N` purchases."""
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """`B` baskets with `N` purchases. Megatron's bf16 wrapper would strip a tuple of its names."""
 
     of_baskets: dict[str, Tensor | de.Jagged]
     """Ids and bags that are looked up once for each basket."""
