@@ -5,21 +5,25 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
 
 # `dynemb train`, with the recipe replaced by ranks that wait for each other for ever.
 SCRIPT = """
-import os, sys, time
+import os, signal, sys, time
 from megatron_dynemb.cli import main, train
+from megatron_dynemb.errors import TableError
 
-def rank_main(config):
+def rank_main(*settings):
     import torch.distributed as dist
+    if sys.argv[1] == "stubborn":
+        signal.signal(signal.SIGTERM, lambda *_: os.write(1, b"asked to stop\\n"))
     dist.barrier()
     if dist.get_rank() == 1:
         print(os.getpid(), flush=True)
+        if sys.argv[1] == "refuse":
+            raise TableError("a bad column")
         if sys.argv[1] == "raise":
             raise ValueError("a bad batch")
         time.sleep(600)
@@ -27,7 +31,7 @@ def rank_main(config):
 
 if __name__ == "__main__":
     train._rank_main = rank_main
-    sys.exit(main(["train"]))
+    sys.exit(main(["train", "--device", "cpu"]))
 """
 
 
@@ -67,14 +71,19 @@ def test_an_exception_is_shown_once(tmp_path):
     assert errors.count("Traceback") == 1
 
 
+def test_a_fault_in_the_input_has_no_traceback(tmp_path):
+    with started(tmp_path, "refuse") as (command, _):
+        assert finished(command) == (1, "dynemb train: error: a bad column\n")
+
+
 def test_a_killed_rank_is_named(tmp_path):
     with started(tmp_path, "wait") as (command, rank_1):
         os.kill(rank_1, signal.SIGKILL)
         assert finished(command) == (1, "dynemb train: error: rank 1 was ended by signal 9\n")
 
 
-def test_ranks_use_only_loopback_and_end_on_ctrl_c(tmp_path):
-    with started(tmp_path, "wait") as (command, rank_1):
+def test_ranks_use_only_loopback_and_end_on_a_second_ctrl_c(tmp_path):
+    with started(tmp_path, "stubborn") as (command, rank_1):
         ranks = psutil.Process(command.pid).children()
         hosts = {each.laddr.ip for rank in ranks for each in rank.net_connections()}
         assert hosts
@@ -82,7 +91,8 @@ def test_ranks_use_only_loopback_and_end_on_ctrl_c(tmp_path):
 
         # A terminal signals the whole group, and a rank may get there before the command does.
         os.kill(rank_1, signal.SIGINT)
-        time.sleep(0.2)
+        os.killpg(command.pid, signal.SIGINT)
+        assert command.stdout.readline() == "asked to stop\n"
         os.killpg(command.pid, signal.SIGINT)
         assert finished(command) == (130, "dynemb train: interrupted\n")
 

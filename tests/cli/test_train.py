@@ -1,30 +1,86 @@
-"""A short `dynemb train` on the real data, from a folder that is not the checkout."""
+"""The demo outside the checkout: stopped by Ctrl-C, and finished by two `torchrun` nodes."""
 
-import re
+import contextlib
+import os
+import signal
+import socket
 import subprocess
 import sys
 
+import pytest
 
-def test_a_short_run_learns_and_beats_popularity(tmp_path):
-    done = subprocess.run(
-        [sys.executable, "-m", "megatron_dynemb.cli", "train", "--steps", "8"],
-        cwd=tmp_path,
-        capture_output=True,
+from tests.cli.commands import output_of
+from tests.recipes.training import metrics_of
+
+TRAIN = ["-m", "megatron_dynemb.cli", "train", "--device", "cpu", "--log-interval", "1"]
+STEPS = 12
+
+
+@contextlib.contextmanager
+def started(folder, *arguments):
+    with subprocess.Popen(
+        [sys.executable, *arguments],
+        cwd=folder,
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         text=True,
-        timeout=240,
-    )
-    assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout.startswith("The Complete Journey: 1,469,307 purchases")
-    assert "ranks 2, microbatches 4" in done.stdout
+        start_new_session=True,
+        # A shell starts background jobs with Ctrl-C ignored, and their children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()  # It then ends its ranks.
 
-    first_loss, last_loss = map(float, re.findall(r"loss +(\S+)", done.stdout))
-    assert last_loss < first_loss
+
+def interrupted(folder):
+    with started(folder, *TRAIN, "--steps", str(STEPS)) as command:
+        lines = [command.stdout.readline() for _ in range(4)]
+        assert lines[0].startswith("The Complete Journey: 1,469,307 events of 68,509 items")
+        assert "data parallel 2, tensor 1, pipeline 1, microbatches 4" in lines[2]
+        assert lines[3].startswith("step  1/")
+        os.killpg(command.pid, signal.SIGINT)
+        printed, errors = command.communicate(timeout=120)
+    assert (command.returncode, errors) == (130, "dynemb train: interrupted\n")
+    return printed
+
+
+def on_two_nodes(folder, *flags):
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
+    with contextlib.ExitStack() as stack:
+        nodes = [
+            stack.enter_context(started(folder, *torchrun, f"--node-rank={rank}", *TRAIN, *flags))
+            for rank in range(2)
+        ]
+        outputs = [node.communicate(timeout=240) for node in nodes]
+    assert [node.returncode for node in nodes] == [0, 0], outputs
+    return [printed for printed, _ in outputs]
+
+
+@pytest.mark.timeout(480)
+def test_the_demo_stops_resumes_beats_popularity_and_recommends(tmp_path):
+    printed = interrupted(tmp_path)
+    [run] = (tmp_path / "runs").iterdir()
+    done = metrics_of(run)["training"][-1]["step"]
+    assert f"Saved after step {done}." in printed
+    assert printed.endswith(f"dynemb train --resume runs/{run.name}\n")
+
+    first, second = on_two_nodes(tmp_path, "--steps", str(STEPS))
+    assert f"Resuming after step {done}\n" in first
+    assert second == ""
+    metrics = metrics_of(run)
+    assert [point["step"] for point in metrics["training"]] == [*range(1, STEPS + 1)]
     scores = {
-        name: (float(hit), float(recall))
-        for name, hit, recall in (line.rsplit(maxsplit=2) for line in done.stdout.splitlines()[-3:])
+        name: (round(each["hit@10"], 3), round(each["recall@10"], 3))
+        for name, each in metrics["result"]["scores"].items()
     }
     assert scores["most popular"] == (0.312, 0.081)
     assert scores["own most bought"] == (0.482, 0.136)
     assert scores["HSTU"][0] > 0.312
     assert scores["HSTU"][1] > 0.081
-    assert list(tmp_path.iterdir()) == []
+    assert "GASOLINE-REG UNLEADED" in output_of("recommend", run, "--user", 900)

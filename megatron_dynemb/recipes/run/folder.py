@@ -84,9 +84,13 @@ class RunFolder:
     def check_takes(self, config: RunConfig) -> None:
         """Raises unless the folder is new, empty, or holds a run that `config` can resume."""
         if not os.path.isfile(self.config):
-            if os.path.isdir(self.path) and any(
-                not name.endswith(_UNFINISHED) for name in os.listdir(self.path)
-            ):
+            try:
+                names = os.listdir(self.path)
+            except FileNotFoundError:
+                return
+            except OSError as error:
+                raise self._unwritable(error) from None
+            if set(names) - {self.config.name + _UNFINISHED}:
                 raise RecipeError(f"{str(self)!r} has files and is not a run: name another folder")
             return
         saved = self.read_config({config.recipe.model: type(config.recipe)})
@@ -111,8 +115,11 @@ class RunFolder:
                 self.check_takes(config)
                 write_json(self.config, {"format": _FORMAT, "version": VERSION, **_entries(config)})
             except OSError as error:
-                raise RecipeError(f"cannot write in {str(self)!r}: {error.strerror}") from None
+                raise self._unwritable(error) from None
             yield
+
+    def _unwritable(self, error: OSError) -> RecipeError:
+        return RecipeError(f"cannot write in {str(self)!r}: {error.strerror}")
 
     def _lock(self, descriptor: int) -> None:
         try:

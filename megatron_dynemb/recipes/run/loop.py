@@ -71,7 +71,7 @@ class _Session:
                 if pause or step % job.log_interval == 0:
                     self._report(step, unreported, time.monotonic() - start)
                     unreported.clear()
-                if job.eval_interval and step % job.eval_interval == 0 and not pause:
+                if job.eval_interval and step % job.eval_interval == 0 and step < trainer.steps:
                     self._validate(step)
                 if pause or step % job.save_interval == 0:
                     # The metrics go first, so that they never end before the checkpoint's step.
