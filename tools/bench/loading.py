@@ -8,6 +8,7 @@ import argparse
 import resource
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -17,27 +18,34 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from megatron_dynemb.recipes.baskets import Baskets
-from megatron_dynemb.recipes.logs import read_log
-from tools.bench.memory import _alone
+from megatron_dynemb.recipes.logs import Columns, read_log
 
-EVENTS_A_USER, EVENTS_AN_ITEM = 15, 30
+EVENTS_A_USER, EVENTS_AN_ITEM, EVENTS_AN_ORDER = 15, 30, 4
 CHUNK = 500_000
-KINDS = ("CSV, string ids, dates", "Parquet, string ids", "Parquet, integer ids")
+KINDS = ("Parquet, string ids", "CSV, string ids", "CSV, string ids, every column")
 
 
 def events(kind: str, total: int, start: int) -> pa.Table:
     """Users, items and times are uniform and unsorted, which is the worst case for every cache."""
     rng, count = np.random.default_rng(start), min(CHUNK, total - start)
+    items = rng.integers(total // EVENTS_AN_ITEM, size=count)
     columns = {
-        "user_id": pa.array(rng.integers(total // EVENTS_A_USER, size=count)),
-        "item_id": pa.array(rng.integers(total // EVENTS_AN_ITEM, size=count)),
+        "user_id": _text(rng.integers(total // EVENTS_A_USER, size=count), 36),
+        "item_id": _text(items, 10),
         "rating": pa.array(rng.integers(1, 6, size=count)),
         "timestamp": pa.array(rng.integers(16 * 10**8, 17 * 10**8, count), pa.timestamp("s")),
     }
-    if "string" in kind:
-        for name, width in (("user_id", 36), ("item_id", 10)):
-            columns[name] = pc.utf8_lpad(columns[name].cast(pa.string()), width, "x")
+    if kind.endswith("every column"):
+        slashed = pc.replace_substring(columns["timestamp"].cast(pa.string()), "-", "/")
+        columns["timestamp"] = pc.binary_join_element_wise(slashed, "+0100", " ")
+        columns["title"] = _text(items, 30)
+        columns["genres"] = pc.binary_join_element_wise("new", _text(items % 100, 8), "|")
+        columns["order"] = _text(np.arange(start, start + count) // EVENTS_AN_ORDER, 36)
     return pa.table(columns)
+
+
+def _text(numbers: np.ndarray, width: int) -> pa.Array:
+    return pc.utf8_lpad(pa.array(numbers).cast(pa.string()), width, "x")
 
 
 def write(kind: str, total: int, path: Path) -> None:
@@ -47,9 +55,10 @@ def write(kind: str, total: int, path: Path) -> None:
             file.write_table(events(kind, total, start))
 
 
-def load(total: int, path: Path) -> tuple[float, int]:
+def load(kind: str, total: int, path: Path) -> tuple[float, int]:
+    columns = Columns(basket="order" if kind.endswith("every column") else None)
     start = time.process_time()
-    baskets = Baskets.from_log(read_log(path))
+    baskets = Baskets.from_log(read_log(path, columns))
     seconds = time.process_time() - start
     if len(baskets.items) < 0.999 * total:
         raise SystemExit(f"{len(baskets.items)} of {total} events were loaded")
@@ -65,9 +74,12 @@ def main() -> None:
     print("| File | Events | Seconds | µs an event | Peak, GB |\n|---|---|---|---|---|")
     for kind in KINDS:
         for total in sizes:
-            with tempfile.TemporaryDirectory() as folder:
-                _alone(write, kind, total, Path(folder, "log"))
-                seconds, peak = _alone(load, total, Path(folder, "log"))
+            with (
+                tempfile.TemporaryDirectory() as folder,
+                ProcessPoolExecutor(1, max_tasks_per_child=1) as pool,
+            ):
+                pool.submit(write, kind, total, Path(folder, "log")).result()
+                seconds, peak = pool.submit(load, kind, total, Path(folder, "log")).result()
             figures = f"{seconds:.1f} | {seconds / total * 1e6:.2f} | {peak / 1e9:.2f}"
             print(f"| {kind} | {total:,} | {figures} |", flush=True)
 

@@ -18,8 +18,8 @@ def decode(raw: bytes) -> str:
         return raw.decode("cp1252", errors="backslashreplace")
 
 
-def text_of(cells: pa.Array) -> pa.Array:
-    """Any flat column as text with no space around it. What is missing is ""."""
+def trimmed(cells: pa.Array) -> pa.Array:
+    """Any flat column as text with no space around it."""
     if pa.types.is_floating(cells.type):
         # Arrow would drop the ".0" that marks a number as having been a float.
         distinct = cells.dictionary_encode()
@@ -29,7 +29,12 @@ def text_of(cells: pa.Array) -> pa.Array:
         text = cells.cast(pa.string())
     except pa.ArrowInvalid:
         text = pa.array([decode(raw or b"") for raw in cells.to_pylist()], pa.string())
-    text = pc.utf8_trim_whitespace(text)
+    return pc.utf8_trim_whitespace(text)
+
+
+def text_of(cells: pa.Array) -> pa.Array:
+    """`trimmed`, with "" for every spelling of a missing value."""
+    text = trimmed(cells)
     return pc.if_else(pc.is_in(text, pa.array(MISSING)), "", text).fill_null("")
 
 

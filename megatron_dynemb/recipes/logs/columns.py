@@ -32,7 +32,11 @@ _USUAL = {
         "date eventdate orderdate purchasedate transactiondate invoicedate createdat tdat",
     ),
     "action": ("action actiontype eventtype behaviortype behavior", "event", "rating"),
-    "category": ("category categories productcategory itemcategory genre genres", "categoryid"),
+    "category": (
+        "category categories productcategory itemcategory genre genres",
+        "categoryid",
+        "class",
+    ),
     "name": ("itemname productname itemtitle producttitle movietitle", "title", "name"),
 }
 
@@ -91,7 +95,7 @@ class Request:
         for role in self.required:
             if role not in found:
                 given = self.wanted[role]
-                problem = f"column {given!r} for the {role}" if given else f"{role} column"
+                problem = f"{role} column" if given is None else f"column {given!r} for the {role}"
                 raise LogError(
                     f"found no {problem} among {_listed(header)}. "
                     f"Give the {role} column's name, or its position from 1"

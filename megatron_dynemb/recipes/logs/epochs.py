@@ -40,7 +40,7 @@ class Epochs:
         units = [self._unit or unit for unit in _UNITS]
         nanos = np.array([_NANOS[unit] for unit in units])[sizes]
         if (huge := np.abs(whole * (nanos / 1000)) >= 2**62).any():
-            raise BadValue("time", first(cells, huge), f"is too large for a time in {self._unit}")
+            raise BadValue("time", first(cells, huge), "is too large for a time in its unit")
         micros = np.where(nanos > 1, whole * (nanos // 1000), whole // 1000)
         if fraction is not None:
             micros += np.rint(fraction * (nanos // 1000)).astype(np.int64)

@@ -57,7 +57,11 @@ class TextColumn:
 
 def keys_of(role: str, distinct: pa.Array) -> tuple[Ints, IdMap]:
     """The key of each text, and the way back. Refuses two ids with one key."""
-    ids = _spell_actions(distinct) if role == "action" else _spell_integers(role, distinct)
+    if role == "action":
+        ids = _spell_actions(distinct)
+    else:
+        dotted = matching(distinct, r"-?[0-9]+[.,]0*[1-9][0-9]*").true_count > 0
+        ids = _spell_integers(role, distinct, dotted_names=dotted)
     keys = hash_keys(_each(ids)).numpy()
     sorted_keys, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
     known = IdMap(sorted_keys, ids.take(firsts))
@@ -69,18 +73,28 @@ def keys_of(role: str, distinct: pa.Array) -> tuple[Ints, IdMap]:
     return keys, known
 
 
+def basket_keys(text: pa.Array) -> Ints:
+    """The keys of one batch. Baskets are nearly as many as events, so their ids are not kept.
+
+    Nobody is shown them, and a collision would matter only among the baskets of one user.
+    """
+    encoded = text.dictionary_encode()
+    ids = _spell_integers("basket", encoded.dictionary, dotted_names=False)
+    return hash_keys(_each(ids)).numpy()[encoded.indices.to_numpy()]
+
+
 def _each(text: pa.Array) -> Iterator[str]:
     for start in range(0, len(text), _HASHED_AT_ONCE):
         yield from text[start : start + _HASHED_AT_ONCE].to_pylist()
 
 
-def _spell_integers(role: str, ids: pa.Array) -> pa.Array:
+def _spell_integers(role: str, ids: pa.Array, *, dotted_names: bool) -> pa.Array:
     """Turn 7.0 and 1e+05 back into integers, and refuse those that lost digits on the way.
 
-    Beside an id such as 7.1, 7.0 is a name like it and stays. So does 7.000, which may be 7000.
+    Among `dotted_names` such as 7.1, 7.0 is one of them and stays. So does 7.000: it may be 7000.
     """
     floats = matching(ids, SCIENTIFIC)
-    if not matching(ids, r"-?[0-9]+[.,]0*[1-9][0-9]*").true_count:
+    if not dotted_names:
         floats = pc.or_(floats, matching(ids, r"-?(?:0|[1-9][0-9]*)[.,](?:0|00|0{4,})"))
     spelled = []
     for text in _each(ids.filter(floats)):

@@ -81,8 +81,8 @@ def _text_by_item(column: TextColumn, rows: Codes, count: int, *, check: bool) -
     filled = (codes != pc.index(distinct, "").as_py()) & (rows >= 0)
     if not filled.all():
         rows, codes = rows[filled], codes[filled]
-    firsts = np.full(count, len(rows), dtype=np.int64)
-    np.minimum.at(firsts, rows, np.arange(len(rows)))
+    firsts = np.full(count, len(rows), dtype=np.min_scalar_type(len(rows)))
+    np.minimum.at(firsts, rows, np.arange(len(rows), dtype=firsts.dtype))
     known = firsts < len(rows)
     chosen = np.zeros(count, dtype=np.int32)
     chosen[known] = codes[firsts[known]]

@@ -49,18 +49,18 @@ def rows_of(lines: Iterable[str], separator: str, *, strict: bool = False) -> It
         raise LogError(f"line {start}: a quote is not closed where it should be") from error
 
 
-def find_layout(lines: list[str], request: Request, implied: list[str] | None) -> Layout:
-    """`implied` is the header that a file of this name is known to leave out."""
+def find_layout(
+    lines: list[tuple[int, str]], request: Request, implied: list[str] | None
+) -> Layout:
+    """`lines` are numbered. `implied` is the header that files of this name leave out."""
     # Each line alone, so that a quote in a title cannot swallow the header.
     tables = {
         separator: [
-            (number, cells)
-            for number, line in enumerate(lines, start=1)
-            for _, cells in rows_of([line], separator)
+            (number, cells) for number, line in lines for _, cells in rows_of([line], separator)
         ]
         for separator in _SEPARATORS
     }
-    if not all(isinstance(request.wanted[role], int) for role in request.required):
+    if not implied and not all(isinstance(request.wanted[role], int) for role in request.required):
         for separator, rows in tables.items():
             if layout := _under_a_header(separator, rows, request):
                 return layout

@@ -1,6 +1,8 @@
 """From a path to a `Log`."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +21,18 @@ from megatron_dynemb.recipes.logs.scanning import Scan
 _USUAL = Columns()
 
 
+@contextlib.contextmanager
+def _arrow_on_malloc() -> Iterator[None]:
+    """Arrow's own allocator holds on to hundreds of MB of a large log, even when asked not to."""
+    pool = pa.default_memory_pool()
+    pa.set_memory_pool(pa.system_memory_pool())
+    try:
+        yield
+    finally:
+        pa.set_memory_pool(pool)
+
+
+@_arrow_on_malloc()
 def read_log(
     path: str | os.PathLike[str],
     columns: Columns = _USUAL,
@@ -44,9 +58,13 @@ def read_log(
     keys: dict[str, Ints] = {}
     known = {"action": IdMap.empty()}
     with scan.locating():
+        _release_memory()
         two_times = columns.time is None and any("date" in file.roles for file in files)
         micros = scan.times.finish(beside_dates=two_times)
-        for role in (role for role in ("item", "user", "action", "basket") if role in scan.text):
+        if scan.baskets:
+            keys["basket"], scan.baskets = np.concatenate(scan.baskets), []
+        for role in (role for role in ("item", "user", "action") if role in scan.text):
+            _release_memory()
             distinct, codes = scan.text.pop(role).finish()
             distinct_keys, known[role] = keys_of(role, distinct)
             if role == "item":
@@ -54,8 +72,7 @@ def read_log(
                 side.take(scan, distinct_keys, codes)
             keys[role] = distinct_keys[codes]
             del distinct, codes
-            # Arrow's allocator would keep what was freed, where numpy cannot use it.
-            pa.default_memory_pool().release_unused()
+    _release_memory()
     if item_path and not side.read(item_path, scan.names["item"]) and items is not None:
         raise LogError(
             f"{items}: found no name or category of any item in the log. "
@@ -78,6 +95,11 @@ def read_log(
         columns={r: name for r, name in scan.names.items() if r not in ITEM_ROLES} | side.found,
         dropped=scan.dropped,
     )
+
+
+def _release_memory() -> None:
+    """malloc keeps the batches that were freed, where the large arrays cannot use them."""
+    pa.system_memory_pool().release_unused()
 
 
 def _request(columns: Columns, *, with_item_file: bool) -> Request:

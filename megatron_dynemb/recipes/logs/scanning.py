@@ -6,11 +6,12 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from megatron_dynemb.recipes.baskets import Ints
 from megatron_dynemb.recipes.logs.cells import text_of
 from megatron_dynemb.recipes.logs.columns import EVENT_ROLES, Columns
 from megatron_dynemb.recipes.logs.errors import BadValue, LogError, shown
 from megatron_dynemb.recipes.logs.files import File, naming
-from megatron_dynemb.recipes.logs.ids import TextColumn
+from megatron_dynemb.recipes.logs.ids import TextColumn, basket_keys
 from megatron_dynemb.recipes.logs.times import TimeColumn, with_dates
 
 
@@ -21,7 +22,8 @@ class Scan:
         self.rows = self.dropped = 0
         self.names = {role: _name(file, role) for file in reversed(files) for role in file.roles}
         self.names.pop("date", None)
-        self.text = {role: TextColumn() for role in self.names if role != "time"}
+        self.text = {role: TextColumn() for role in self.names if role not in ("time", "basket")}
+        self.baskets: list[Ints] = []
         self.times = TimeColumn(columns)
         self._files, self._drop_missing = files, columns.drop_missing
         for file in files:
@@ -67,6 +69,8 @@ class Scan:
         self.rows += rows
         if "time" in batch:
             self.times.add(batch["time"])
+        if "basket" in batch:
+            self.baskets.append(basket_keys(batch["basket"]))
         for role, column in self.text.items():
             column.add(batch[role] if role in batch else pa.repeat("", rows))
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from megatron_dynemb.recipes.logs.cells import decode, text_of
+from megatron_dynemb.recipes.logs.cells import decode, text_of, trimmed
 from megatron_dynemb.recipes.logs.columns import Request
 from megatron_dynemb.recipes.logs.errors import LogError
 from megatron_dynemb.recipes.logs.layout import SPACES, Row, find_layout, is_quoted, rows_of
@@ -20,7 +20,7 @@ from megatron_dynemb.recipes.logs.layout import SPACES, Row, find_layout, is_quo
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}
 _HEAD_LINES = 100
 # Arrow reads some 32 blocks ahead, and a row must fit in a block.
-_BLOCKS = (1 << 21, 1 << 24)
+_BLOCK, _LONGEST_LINE = 1 << 21, 1 << 24
 
 
 class TextFile:
@@ -33,15 +33,17 @@ class TextFile:
         self._compression = next((c for m, c in _COMPRESSIONS.items() if start.startswith(m)), None)
         with self._open() as stream:
             self._utf16 = stream.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        csv.field_size_limit(max(csv.field_size_limit(), 4 * _BLOCKS[-1]))
-        head = list(islice(self._lines(), _HEAD_LINES))
-        if any("\0" in line for line in head[:1]) or "".join(head[:1]).startswith(("{", "[{")):
-            raise LogError("this is neither CSV nor Parquet. Unpack it, or save it as one of them")
+        csv.field_size_limit(max(csv.field_size_limit(), 4 * _LONGEST_LINE))
+        filled = ((n, line) for n, line in enumerate(self._lines(), start=1) if line.strip())
+        head = list(islice(filled, _HEAD_LINES))
         self.header: list[str] = []
         self.roles: dict[str, int] = {}
-        if any(line.strip() for line in head):
-            self._layout = find_layout(head, request, implied)
-            self.header, self.roles = self._layout.header, self._layout.roles
+        if not head:
+            return
+        if "\0" in head[0][1] or head[0][1].startswith(("{", "[{")):
+            raise LogError("this is neither CSV nor Parquet. Unpack it, or save it as one of them")
+        self._layout = find_layout(head, request, implied)
+        self.header, self.roles = self._layout.header, self._layout.roles
 
     def batches(self) -> Iterator[dict[str, pa.Array]]:
         """The text of each role, without empty rows and repeats of the header."""
@@ -53,7 +55,7 @@ class TextFile:
             if not quotes_checked and any(map(_has_line_break, cells)):
                 self._check_rows(strict=True)
                 quotes_checked = True
-            batch = {role: text_of(cells[index]) for role, index in self.roles.items()}
+            batch = {role: text_of(_unquoted(cells[index])) for role, index in self.roles.items()}
             skipped = pc.or_(self._is_empty(batch["item"], cells), self._is_header(batch))
             if pc.any(skipped).as_py():
                 batch = {role: text.filter(pc.invert(skipped)) for role, text in batch.items()}
@@ -70,9 +72,9 @@ class TextFile:
     def _lines(self) -> Iterator[str]:
         encoding = "utf-16" if self._utf16 else "latin-1"
         with io.TextIOWrapper(self._open(), encoding) as text:
-            for number, line in enumerate(iter(lambda: text.readline(_BLOCKS[-1]), ""), start=1):
-                if len(line) == _BLOCKS[-1]:
-                    raise LogError(f"line {number}: it is longer than {_BLOCKS[-1] >> 20} MiB")
+            for number, line in enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), start=1):
+                if len(line) == _LONGEST_LINE:
+                    raise LogError(f"line {number}: it is longer than {_LONGEST_LINE >> 20} MiB")
                 line = line if self._utf16 or line.isascii() else decode(line.encode(encoding))
                 yield line.removeprefix("\ufeff")
 
@@ -81,7 +83,7 @@ class TextFile:
         lines = ("\n" if n < skipped else line for n, line in enumerate(self._lines()))
         return rows_of(lines, self._layout.separator, strict=strict)
 
-    def _check_rows(self, *, strict: bool = False) -> None:
+    def _check_rows(self, *, strict: bool) -> None:
         for number, cells in self._rows(strict=strict):
             if len(cells) != len(self.header):
                 raise LogError(
@@ -90,46 +92,48 @@ class TextFile:
                 )
 
     def _cells(self) -> Iterator[list[pa.Array]]:
+        """Arrow stops at a line of spaces or a long row, and goes on once they prove harmless."""
         done = 0
-        for block in _BLOCKS:
+        attempts = ((_BLOCK, False), (_BLOCK, True), (_LONGEST_LINE, True))
+        for attempt, (block, skip_uneven) in enumerate(attempts):
             try:
                 seen = 0
-                for cells in self._parse(block):
+                for cells in self._parse(block, skip_uneven=skip_uneven):
                     seen += len(cells[0])
                     if seen > done:
                         yield [column[len(column) - (seen - done) :] for column in cells]
                         done = seen
                 return
-            except pa.ArrowInvalid as error:
-                if block == _BLOCKS[-1] or not any(w in str(error) for w in ("straddl", "skip")):
-                    self._check_rows()
+            except pa.ArrowInvalid:
+                if attempt == 0:
+                    self._check_rows(strict=False)
+                elif block == _LONGEST_LINE:
                     self._check_rows(strict=True)
                     raise
 
-    def _parse(self, block: int) -> Iterator[list[pa.Array]]:
+    def _parse(self, block: int, *, skip_uneven: bool) -> Iterator[list[pa.Array]]:
         separator = self._layout.separator
         quoted = is_quoted(separator)
         names = [str(index) for index in range(len(self.header) if quoted else 1)]
-        blank = f'{separator}" \t\r\n\x1a'
-        with self._open() as stream:
-            for batch in pyarrow.csv.open_csv(
-                stream,
-                pyarrow.csv.ReadOptions(
-                    use_threads=False,
-                    block_size=block,
-                    skip_rows=self._layout.skipped,
-                    column_names=names,
-                    encoding="utf-16" if self._utf16 else "utf8",
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=separator if quoted else "\x1f",
-                    quote_char='"' if quoted else False,
-                    newlines_in_values=quoted,
-                    invalid_row_handler=lambda row: "error" if row.text.strip(blank) else "skip",
-                ),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.binary())),
-            ):
-                yield batch.columns if quoted else self._split(text_of(batch.column(0)))
+        # Arrow closes the stream itself, after the thread that reads ahead is done with it.
+        for batch in pyarrow.csv.open_csv(
+            self._open(),
+            pyarrow.csv.ReadOptions(
+                use_threads=False,
+                block_size=block,
+                skip_rows=self._layout.skipped,
+                column_names=names,
+                encoding="utf-16" if self._utf16 else "utf8",
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=separator if quoted else "\x1f",
+                quote_char='"' if quoted else False,
+                newlines_in_values=quoted,
+                invalid_row_handler=(lambda _: "skip") if skip_uneven and quoted else None,
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.binary())),
+        ):
+            yield batch.columns if quoted else self._split(trimmed(batch.column(0)))
 
     def _split(self, lines: pa.Array) -> list[pa.Array]:
         """Arrow's own separator is one character."""
@@ -144,9 +148,9 @@ class TextFile:
 
     def _is_empty(self, items: pa.Array, cells: list[pa.Array]) -> pa.BooleanArray:
         empty = pc.equal(items, "")
-        if pc.any(empty).as_py():
+        if empty.true_count:
             for column in cells:
-                empty = pc.and_(empty, pc.match_substring_regex(column, r"^\s*$"))
+                empty = pc.and_(empty, pc.equal(trimmed(column), ""))
         return empty
 
     def _is_header(self, batch: dict[str, pa.Array]) -> pa.BooleanArray:
@@ -158,6 +162,13 @@ class TextFile:
     def _repeats_header(self, cells: list[str]) -> bool:
         index = self.roles.get("time", self.roles["item"])
         return cells[index : index + 1] == [self.header[index]] != [""]
+
+
+def _unquoted(cells: pa.Array) -> pa.Array:
+    """CSV's quotes count only right after the separator, but people type a space first."""
+    if not pc.starts_with(cells, ' "').true_count:
+        return cells
+    return pc.replace_substring_regex(cells, r'^ +"(.*)" *$', r"\1")
 
 
 def _has_line_break(cells: pa.Array) -> bool:
