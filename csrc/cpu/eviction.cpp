@@ -51,8 +51,8 @@ void push(Queue& queue, Rank rank) {
 
 void set_scores(Shard& shard, const int64_t* rows, const int64_t* scores, int64_t n) {
   for (int64_t i = 0; i < n; ++i) {
-    const int64_t ahead = rows[std::min(i + kAhead, n - 1)];
-    __builtin_prefetch(shard.scores.at<int64_t>(ahead));
+    const int64_t ahead = rows[std::min(i + kRowsAhead, n - 1)];
+    prefetch(shard.scores.at<int64_t>(ahead));
     *shard.scores.at<int64_t>(rows[i]) = scores[i];
     if (scores[i] > shard.queue.bound.score) continue;
     push(shard.queue, {scores[i], *shard.keys.at<int64_t>(rows[i])});
@@ -71,7 +71,7 @@ int64_t pop_lowest(Shard& shard, int64_t n, int64_t highest_score, Rank* out) {
     const Rank top = queue.heap[0];
     if (top.score > highest_score) break;
     const int64_t home = shard.index.home(top.key);
-    __builtin_prefetch(shard.index.buckets + home);
+    prefetch(shard.index.buckets + home);
     while (queue.size > 0 && !(top < queue.heap[0])) {  // a pair may have been pushed twice
       std::pop_heap(queue.heap, queue.heap + queue.size--, later);
     }

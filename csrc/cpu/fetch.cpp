@@ -1,6 +1,7 @@
 // Kernels that give slots their rows, from this rank's shard or from other ranks'.
 #include "cpu/kernels.h"
 #include "cpu/launch.h"
+#include "cpu/probing.h"
 #include "cpu/rows.h"
 #include "cpu/segments.h"
 
@@ -18,7 +19,7 @@ Ranges unlocated_ranges(const Sets& sets) {
 void remap(WorkingSet& set) {
   for (int32_t slot = 0; slot < set.size; ++slot) {
     const int64_t key = set.keys[slot];
-    probe(set, key, hash(key)) = {key, slot, set.epoch};
+    probe(set, key, home_in(set, key)) = {key, slot, set.epoch};
   }
 }
 
@@ -27,7 +28,7 @@ int64_t borrow(WorkingSet& set, const WorkingSet& parent) {
   const int64_t ready = std::min(parent.routed, parent.located);
   if (ready == 0) return last;
   for (int64_t slot = set.routed; slot < set.size; ++slot) {
-    const SlotEntry& entry = probe(parent, set.keys[slot], hash(set.keys[slot]));
+    const SlotEntry& entry = probe(parent, set.keys[slot], home_in(parent, set.keys[slot]));
     if (entry.epoch != parent.epoch || entry.slot >= ready) continue;
     set.rows[slot] = kElsewhere;
     set.addresses[slot] = parent.addresses[entry.slot];
@@ -53,19 +54,17 @@ void route_keys(const Sets& sets, int world, int64_t* counts, int32_t* order, in
 std::vector<int64_t> locate(const Sets& sets, int threads) {
   return unlocated_ranges(sets).sum<int64_t>(sets.size(), threads, [&](Range r) {
     const WorkingSet set = *sets[r.job];
-    const Shard& shard = *set.shard;
-    int64_t owned[kGrain], count = 0, absent = 0;
-    for (int64_t slot = r.begin; slot < r.end; ++slot) {
-      owned[count] = slot;
-      count += set.rows[slot] != kElsewhere && shard.spread.owns_row(set.keys[slot]);
+    const Shard shard = *set.shard;
+    const Selection owned(r, [&](int64_t slot) {
+      return (set.rows[slot] != kElsewhere) & shard.spread.owns_row(set.keys[slot]);
+    });
+    int64_t rows[kGrain], absent = 0;
+    find_all(shard.index, owned.size(), [&](int64_t i) { return set.keys[owned[i]]; }, rows);
+    for (int64_t i = 0; i < owned.size(); ++i) {
+      set.rows[owned[i]] = rows[i];
+      if (rows[i] != kAbsent) set.addresses[owned[i]] = shard.weights.at<void>(rows[i]);
+      absent += rows[i] == kAbsent;
     }
-    find_each(
-        shard.index, 0, count, [&](int64_t i) { return set.keys[owned[i]]; },
-        [&](int64_t i, int64_t row) {
-          set.rows[owned[i]] = row;
-          if (row != kAbsent) set.addresses[owned[i]] = shard.weights.at<void>(row);
-          absent += row == kAbsent;
-        });
     return absent;
   });
 }
@@ -101,21 +100,24 @@ void serve(const std::vector<Shard*>& shards, bool evaluating, int world, const 
     const Shard& shard = *shards[r.job % tables];
     const int64_t* asked = keys + key_starts[r.job] + r.begin;
     const int64_t n = r.end - r.begin;
-    const void* stored[kGrain];
-    find_each(
-        shard.index, 0, n, [&](int64_t i) { return asked[i]; },
-        [&](int64_t i, int64_t row) {
-          stored[i] = row == kAbsent ? nullptr : shard.weights.at<void>(row);
-        });
+    int64_t found[kGrain];
+    find_all(shard.index, n, [&](int64_t i) { return asked[i]; }, found);
     run_on_rows(shard, [&](int64_t dim, auto element) {
       using Element = decltype(element);
+      const Pages weights = shard.weights;
+      const int64_t words = shard.row_words();
+      float* first = rows + row_starts[r.job] + r.begin * words;
+      const auto stored = [&](int64_t i) {
+        return found[i] == kAbsent ? nullptr : weights.at<Element>(found[i]);
+      };
+      RowsAhead ahead(0, n, [&](int64_t i, int64_t most) {
+        prefetch(stored(i), std::min<int64_t>(dim * sizeof(Element), most));
+      });
       for (int64_t i = 0; i < n; ++i) {
-        const void* ahead = stored[std::min(i + kAhead, n - 1)];
-        if (ahead != nullptr) prefetch(ahead, dim * sizeof(Element));
-        auto* out = reinterpret_cast<Element*>(rows + row_starts[r.job] +
-                                               (r.begin + i) * shard.row_words());
-        if (stored[i] != nullptr) {
-          copy_row(out, static_cast<const Element*>(stored[i]), dim);
+        ahead.reach(i);
+        auto* out = reinterpret_cast<Element*>(first + i * words);
+        if (const Element* row = stored(i)) {
+          copy_row(out, row, dim);
         } else {
           initialise_row(shard, asked[i], out, evaluating && shard.zeros_if_missing);
         }

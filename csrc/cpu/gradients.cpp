@@ -1,6 +1,7 @@
 // Kernels that move gradients into messages, and add those that arrive.
 #include "cpu/kernels.h"
 #include "cpu/launch.h"
+#include "cpu/probing.h"
 #include "cpu/rows.h"
 #include "cpu/segments.h"
 
@@ -8,11 +9,14 @@ namespace dynemb::cpu {
 namespace {
 
 template <class Element>
-void add_records(const WorkingSet set, const int32_t* slots, const char* records, Range r) {
-  const int64_t dim = set.shard->dim;
+void add_records(const WorkingSet set, const int32_t* slots, const char* records, Range r,
+                 int64_t dim) {
   const GradientRecord layout(set, dim, sizeof(Element) == 2);
+  RowsAhead ahead(r.begin, r.end, [&](int64_t i, int64_t most) {
+    prefetch(set.sums + slots[i] * dim, std::min(4 * dim, most));
+  });
   for (int64_t i = r.begin; i < r.end; ++i) {
-    prefetch(set.sums + slots[std::min(i + kAhead, r.end - 1)] * dim, dim * 4);
+    ahead.reach(i);
     const char* record = records + i * layout.bytes;
     const auto* fields = reinterpret_cast<const int64_t*>(record);
     const auto* row = reinterpret_cast<const Element*>(record + layout.row_offset);
@@ -78,7 +82,7 @@ void pack(const Sets& sets, const std::vector<bool>& bfloat16, int world, const 
     };
     run_at_width(columns.count, [&](int64_t dim) {
       for (int64_t i = r.begin; i < r.end; ++i) {
-        prefetch(sum_of(std::min(i + kAhead, r.end - 1)), dim * 4);
+        prefetch(sum_of(std::min(i + kRowsAhead, r.end - 1)), dim * 4);
         char* record = message + offsets[r.job] + i * layout.bytes;
         auto* fields = reinterpret_cast<int64_t*>(record);
         fields[GradientRecord::kKey] = set.keys[slots[i]];
@@ -125,11 +129,11 @@ void merge(const Sets& sets, const std::vector<bool>& bfloat16, int world, const
     segment_ranges(tables, counts + first).run(threads, [&](Range r) {
       const int32_t* targets = slots.data() + starts[first + r.job];
       const char* records = message + offsets[first + r.job];
-      run_vectorised([&] {
+      run_at_width(sets[r.job]->shard->dim, [&](int64_t dim) {
         if (bfloat16[r.job]) {
-          add_records<BFloat16>(*sets[r.job], targets, records, r);
+          add_records<BFloat16>(*sets[r.job], targets, records, r, dim);
         } else {
-          add_records<float>(*sets[r.job], targets, records, r);
+          add_records<float>(*sets[r.job], targets, records, r, dim);
         }
       });
     });

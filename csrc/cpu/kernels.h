@@ -35,7 +35,7 @@ void set_scores(Shard& shard, const int64_t* rows, const int64_t* scores, int64_
 int64_t pop_lowest(Shard& shard, int64_t n, int64_t highest_score, Rank* out);
 void put_back(Shard& shard, const Rank* ranks, int64_t n);
 
-// ---- lookup.cpp: ids to slots, slots to outputs, and back ----
+// ---- assign.cpp, pool.cpp and accumulate.cpp: ids to slots, slots to outputs, and back ----
 
 // The first feature with a bad offset and that offset's position, or (-1, -1).
 std::pair<int64_t, int64_t> check_offsets(const Features& features);

@@ -64,6 +64,35 @@ struct Range {
   int64_t job, begin, end;
 };
 
+// The items of a range that pass a test, listed without a branch. Later loops can look ahead.
+class Selection {
+ public:
+  template <class Test>
+  Selection(Range r, const Test& test) {
+    int64_t count = 0;
+    for (int64_t i = r.begin; i < r.end; ++i) {
+      items_[count] = static_cast<int32_t>(i);
+      count += test(i);
+    }
+    count_ = count;
+  }
+
+  int64_t size() const { return count_; }
+  int64_t operator[](int64_t k) const { return items_[k]; }
+
+ private:
+  int32_t items_[kGrain];
+  int64_t count_;
+};
+
+// Calls use(selection) for the items below n that pass a test, kGrain candidates at a time.
+template <class Test, class Use>
+void for_each_selection(int64_t n, const Test& test, const Use& use) {
+  for (int64_t begin = 0; begin < n; begin += kGrain) {
+    use(Selection({0, begin, std::min(begin + kGrain, n)}, test));
+  }
+}
+
 // The ranges of a batch, cut in a way that does not depend on the number of threads.
 struct Ranges {
   std::vector<Range> list;
@@ -91,19 +120,22 @@ struct Ranges {
   }
 };
 
+template <int64_t kDim>
+using Width = std::integral_constant<int64_t, kDim>;
+
 // Runs `f(dim)` vectorised. Common widths arrive as constants, so that their loops unroll.
 template <class F>
 void run_at_width(int64_t dim, const F& f) {
   const auto run = [&](auto width) { run_vectorised([&] { f(width); }); };
   switch (dim) {
     case 16:
-      return run(std::integral_constant<int64_t, 16>{});
+      return run(Width<16>{});
     case 32:
-      return run(std::integral_constant<int64_t, 32>{});
+      return run(Width<32>{});
     case 64:
-      return run(std::integral_constant<int64_t, 64>{});
+      return run(Width<64>{});
     case 128:
-      return run(std::integral_constant<int64_t, 128>{});
+      return run(Width<128>{});
     default:
       return run(dim);
   }
@@ -114,7 +146,7 @@ template <class F>
 void run_on_rows(const Shard& shard, const F& f) {
   if (shard.dtype == Dtype::kBFloat16) return run_vectorised([&] { f(shard.dim, BFloat16{}); });
   if (shard.dtype == Dtype::kFloat16) return run_vectorised([&] { f(shard.dim, Float16{}); });
-  run_at_width(shard.dim, [&](int64_t dim) { f(dim, float{}); });
+  run_at_width(shard.dim, [&](auto dim) { f(dim, float{}); });
 }
 
 }  // namespace dynemb::cpu

@@ -1,26 +1,28 @@
-// Operations on one row, and on the index, that several kernels share.
+// Operations on one row that several kernels share.
 #pragma once
 
 #include <algorithm>
 
 #include "common/half.h"
 #include "common/working_set.h"
+#include "cpu/ahead.h"
 
 namespace dynemb::cpu {
 
-// How many rows ahead of their use memory is asked for.
-constexpr int64_t kAhead = 8;
-
-// The hardware streams the rest of a long row by itself.
-inline void prefetch(const void* row, int64_t bytes) {
-  const char* start = static_cast<const char*>(row);
-  for (int64_t at = 0; at < std::min<int64_t>(bytes, 512); at += 64) __builtin_prefetch(start + at);
-}
+// For where plain loops fail: the compiler makes narrow or slow moves of those that copy or clear.
+typedef float Floats __attribute__((vector_size(32), aligned(4)));
+constexpr int64_t kFloats = sizeof(Floats) / sizeof(float);
 
 template <class To, class From>
 void copy_row(To* to, const From* from, int64_t dim) {
+  int64_t done = 0;
+  if constexpr (std::is_same_v<To, float> && std::is_same_v<From, float>) {
+    for (; done + kFloats <= dim; done += kFloats) {
+      *reinterpret_cast<Floats*>(to + done) = *reinterpret_cast<const Floats*>(from + done);
+    }
+  }
 #pragma omp simd
-  for (int64_t c = 0; c < dim; ++c) {
+  for (int64_t c = done; c < dim; ++c) {
     if constexpr (std::is_same_v<To, From>) {
       to[c] = from[c];
     } else {
@@ -77,96 +79,25 @@ T ordered_sum(int64_t n, const Term& term) {
   return (lanes[0] + lanes[2]) + (lanes[1] + lanes[3]);
 }
 
-// Adds term(column) to a slot's gradient. The first use masks out the garbage that was there,
-// which saves zeroing the buffer and costs no branch.
+// Counts a use of a slot, and gives the bits of its gradient to keep. The first use masks out the
+// garbage that was there, which saves zeroing the buffer and costs no branch.
+inline uint32_t count_use(const WorkingSet& set, int32_t slot, int64_t counted_uses) {
+  const int64_t uses = set.uses[slot];
+  set.uses[slot] = uses + (uses == 0) + counted_uses;
+  return -static_cast<uint32_t>(uses != 0);
+}
+
+// Adds term(column) to a slot's gradient.
 template <class Term>
 void add_gradient(const WorkingSet& set, int32_t slot, int64_t counted_uses, int64_t score,
                   int64_t dim, const Term& term) {
   float* sum = set.sums + slot * dim;
-  const int64_t uses = set.uses[slot];
-  const uint32_t keep = -static_cast<uint32_t>(uses != 0);
-  set.uses[slot] = std::max<int64_t>(uses, 1) + counted_uses;
-  if (set.scores) set.scores[slot] = uses ? std::max(set.scores[slot], score) : score;
+  const uint32_t keep = count_use(set, slot, counted_uses);
+  if (set.scores) set.scores[slot] = keep ? std::max(set.scores[slot], score) : score;
 #pragma omp simd
   for (int64_t c = 0; c < dim; ++c) {
     sum[c] = bit_cast<float>(bit_cast<uint32_t>(sum[c]) & keep) + term(c);
   }
-}
-
-// Hash tables are probed a block at a time: first all loads are started, then all are used.
-constexpr int64_t kBlock = 64;
-
-// Calls found(i, row) for key_at(i), for each i in [begin, end).
-template <class KeyAt, class Found>
-void find_each(const Index& index, int64_t begin, int64_t end, const KeyAt& key_at,
-               const Found& found) {
-  int64_t homes[kBlock];
-  for (; begin < end; begin += kBlock) {
-    const int64_t n = std::min(kBlock, end - begin);
-    for (int64_t i = 0; i < n; ++i) {
-      homes[i] = index.home(key_at(begin + i));
-      __builtin_prefetch(index.buckets + homes[i]);
-    }
-    for (int64_t i = 0; i < n; ++i) found(begin + i, index.find(key_at(begin + i), homes[i]));
-  }
-}
-
-// The key must be absent, and the index must have room.
-inline void link(const Index& index, int64_t key, int64_t row) {
-  for (int64_t b = index.home(key);; b = index.next(b)) {
-    Bucket& bucket = index.buckets[b];
-    for (int lane = 0; lane < Bucket::kLanes; ++lane) {
-      if (bucket.rows[lane] != 0) continue;
-      bucket.keys[lane] = key;
-      bucket.rows[lane] = static_cast<uint32_t>(row + 1);
-      return;
-    }
-    ++bucket.overflow;
-  }
-}
-
-// Gives an absent key the next row, which the caller must fill.
-inline int64_t append(Shard& shard, int64_t key) {
-  const int64_t row = shard.size++;
-  *shard.keys.at<int64_t>(row) = key;
-  link(shard.index, key, row);
-  return row;
-}
-
-// The entry that holds the key, or the free one where it belongs.
-inline SlotEntry& probe(const WorkingSet& set, int64_t key, uint64_t position) {
-  for (;; ++position) {
-    SlotEntry& entry = set.entries[position & (set.num_entries - 1)];
-    if (entry.epoch != set.epoch || entry.key == key) return entry;
-  }
-}
-
-// Calls assigned(i, slot) for key_at(i), making slots for new keys in order of appearance. The
-// set must have room for n more.
-template <class KeyAt, class Assigned>
-void assign_each(WorkingSet& shared, int64_t n, const KeyAt& key_at, const Assigned& assigned) {
-  WorkingSet set = shared;  // a copy stays in registers, since no store can alias it
-  uint64_t positions[kBlock];
-  for (int64_t begin = 0; begin < n; begin += kBlock) {
-    const int64_t count = std::min(kBlock, n - begin);
-    for (int64_t i = 0; i < count; ++i) {
-      positions[i] = hash(key_at(begin + i)) & (set.num_entries - 1);
-      __builtin_prefetch(set.entries + positions[i]);
-    }
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t key = key_at(begin + i);
-      SlotEntry& entry = probe(set, key, positions[i]);
-      if (entry.epoch != set.epoch) {
-        const int32_t slot = static_cast<int32_t>(set.size++);
-        entry = {key, slot, set.epoch};
-        set.keys[slot] = key;
-        set.rows[slot] = kUnknown;
-        set.uses[slot] = 0;
-      }
-      assigned(begin + i, entry.slot);
-    }
-  }
-  shared.size = set.size;
 }
 
 }  // namespace dynemb::cpu

@@ -3,6 +3,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/launch.h"
+#include "cpu/probing.h"
 #include "cpu/rows.h"
 
 namespace dynemb::cpu {
@@ -50,9 +51,8 @@ void find(const Shard& shard, const int64_t* keys, int64_t n, int64_t* rows, int
   Ranges ranges;
   ranges.add(0, 0, n);
   ranges.run(threads, [&](Range r) {
-    find_each(
-        shard.index, r.begin, r.end, [&](int64_t i) { return keys[i]; },
-        [&](int64_t i, int64_t row) { rows[i] = row; });
+    find_all(
+        shard.index, r.end - r.begin, [&](int64_t i) { return keys[r.begin + i]; }, rows + r.begin);
   });
 }
 
@@ -60,15 +60,14 @@ void reindex(Shard& shard) {
   const Index& index = shard.index;
   const auto key_at = [&](int64_t row) { return *shard.keys.at<int64_t>(row); };
   for (int64_t row = 0; row < shard.size; ++row) {
-    const int64_t ahead = std::min(row + 2 * kAhead, shard.size - 1);
-    __builtin_prefetch(index.buckets + index.home(key_at(ahead)));
+    const int64_t ahead = std::min(row + kEntriesAhead, shard.size - 1);
+    prefetch(index.buckets + index.home(key_at(ahead)));
     link(index, key_at(row), row);
   }
 }
 
 void insert(Shard& shard, const int64_t* keys, int64_t n, int64_t* rows) {
-  const auto key_at = [&](int64_t i) { return keys[i]; };
-  find_each(shard.index, 0, n, key_at, [&](int64_t i, int64_t row) {
+  find_each(shard.index, keys, n, [&](int64_t i, int64_t row) {
     if (row == kAbsent) {
       row = append(shard, keys[i]);
       initialise_state(shard, row);
@@ -83,7 +82,7 @@ void gather(const Pages& pages, const int64_t* rows, int64_t n, char* out, int t
   ranges.add(0, 0, n);
   ranges.run(threads, [&](Range r) {
     for (int64_t i = r.begin; i < r.end; ++i) {
-      prefetch(pages.at<char>(rows[std::min(i + kAhead, n - 1)]), pages.row_bytes);
+      prefetch(pages.at<char>(rows[std::min(i + kRowsAhead, n - 1)]), pages.row_bytes);
       memcpy(out + i * pages.row_bytes, pages.at<char>(rows[i]), pages.row_bytes);
     }
   });
@@ -96,8 +95,7 @@ void scatter(const Pages& pages, const int64_t* rows, int64_t n, const char* val
 }
 
 void erase(Shard& shard, const int64_t* keys, int64_t n) {
-  const auto key_at = [&](int64_t i) { return keys[i]; };
-  find_each(shard.index, 0, n, key_at, [&](int64_t i, int64_t row) {
+  find_each(shard.index, keys, n, [&](int64_t i, int64_t row) {
     if (row == kAbsent) return;
     unlink(shard.index, keys[i]);
     const int64_t last = --shard.size;

@@ -1,6 +1,7 @@
 // The optimizer step, on the rank that owns the rows.
 #include "cpu/kernels.h"
 #include "cpu/launch.h"
+#include "cpu/probing.h"
 #include "cpu/rows.h"
 
 namespace dynemb::cpu {
@@ -12,22 +13,6 @@ Ranges slot_ranges(const Sets& sets) {
   return ranges;
 }
 
-// The slots of a range that pass a test, listed so that later loops can look ahead.
-struct Selection {
-  int32_t slots[kGrain];
-  int64_t count = 0;
-
-  template <class Test>
-  Selection(Range r, const Test& test) {
-    for (int64_t slot = r.begin; slot < r.end; ++slot) {
-      slots[count] = static_cast<int32_t>(slot);
-      count += test(slot);
-    }
-  }
-
-  int32_t ahead(int64_t i, int64_t by = kAhead) const { return slots[std::min(i + by, count - 1)]; }
-};
-
 template <class T, class OfRow>
 std::vector<T> sum_over_gradients(const Sets& sets, int threads, const OfRow& of_row) {
   return slot_ranges(sets).sum<T>(sets.size(), threads, [&](Range r) {
@@ -36,8 +21,8 @@ std::vector<T> sum_over_gradients(const Sets& sets, int threads, const OfRow& of
     T total = 0;
     run_vectorised([&] {
       const int64_t dim = set.shard->dim;
-      for (int64_t i = 0; i < touched.count; ++i) {
-        total += of_row(set.sums + touched.slots[i] * dim, dim);
+      for (int64_t i = 0; i < touched.size(); ++i) {
+        total += of_row(set.sums + touched[i] * dim, dim);
       }
     });
     return total;
@@ -50,15 +35,14 @@ inline bool is_new(const WorkingSet& set, int64_t slot) {
 
 void insert_new(const WorkingSet& set) {
   Shard& shard = *set.shard;
-  for (int64_t begin = 0; begin < set.size; begin += kGrain) {
-    const Selection absent({0, begin, std::min(begin + kGrain, set.size)},
-                           [&](int64_t slot) { return is_new(set, slot); });
-    for (int64_t i = 0; i < absent.count; ++i) {
-      const int64_t later = set.keys[absent.ahead(i, 2 * kAhead)];
-      __builtin_prefetch(shard.index.buckets + shard.index.home(later));
-      set.rows[absent.slots[i]] = append(shard, set.keys[absent.slots[i]]);
+  const auto test = [&](int64_t slot) { return is_new(set, slot); };
+  for_each_selection(set.size, test, [&](const Selection& absent) {
+    for (int64_t i = 0; i < absent.size(); ++i) {
+      const int64_t later = set.keys[absent[std::min(i + kEntriesAhead, absent.size() - 1)]];
+      prefetch(shard.index.buckets + shard.index.home(later));
+      set.rows[absent[i]] = append(shard, set.keys[absent[i]]);
     }
-  }
+  });
 }
 
 inline void update_row(const Update& u, int64_t dim, const float* __restrict sum,
@@ -97,11 +81,14 @@ void update_range(const WorkingSet set, const Update u, Range r, int64_t dim, in
   std::vector<float> wide(kNarrow ? dim : 0);
   const Selection touched(
       r, [&](int64_t slot) { return (set.uses[slot] != 0) & (set.rows[slot] >= 0); });
-  for (int64_t i = 0; i < touched.count; ++i) {
-    const int64_t later = set.rows[touched.ahead(i)];
-    prefetch(shard.weights.at<Element>(later), dim * sizeof(Element));
-    if (stateful) prefetch(shard.state.at<float>(later), shard.state.row_bytes);
-    const int64_t slot = touched.slots[i], row = set.rows[slot];
+  RowsAhead ahead(0, touched.size(), [&](int64_t i, int64_t most) {
+    const int64_t row = set.rows[touched[i]];
+    prefetch(shard.weights.at<Element>(row), std::min<int64_t>(dim * sizeof(Element), most));
+    if (stateful) prefetch(shard.state.at<float>(row), std::min(shard.state.row_bytes, most));
+  });
+  for (int64_t i = 0; i < touched.size(); ++i) {
+    ahead.reach(i);
+    const int64_t slot = touched[i], row = set.rows[slot];
     Element* weight = shard.weights.at<Element>(row);
     if (row >= first_new) {
       if (slot < set.located) {
@@ -146,8 +133,13 @@ std::pair<std::vector<int64_t>, std::vector<int64_t>> count_keys(const Sets& set
   const Ranges ranges = slot_ranges(sets);
   const auto count = [&](const auto& test) {
     return ranges.sum<int64_t>(sets.size(), threads, [&](Range r) {
+      const WorkingSet& set = *sets[r.job];
       int64_t total = 0;
-      for (int64_t slot = r.begin; slot < r.end; ++slot) total += test(*sets[r.job], slot);
+      run_vectorised([&] {
+        int64_t passed = 0;
+        for (int64_t slot = r.begin; slot < r.end; ++slot) passed += test(set, slot);
+        total = passed;
+      });
       return total;
     });
   };
@@ -155,9 +147,10 @@ std::pair<std::vector<int64_t>, std::vector<int64_t>> count_keys(const Sets& set
     const WorkingSet set = *sets[r.job];
     const Selection unknown(
         r, [&](int64_t slot) { return (set.uses[slot] != 0) & (set.rows[slot] == kUnknown); });
-    find_each(
-        set.shard->index, 0, unknown.count, [&](int64_t i) { return set.keys[unknown.slots[i]]; },
-        [&](int64_t i, int64_t row) { set.rows[unknown.slots[i]] = row; });
+    int64_t rows[kGrain];
+    find_all(
+        set.shard->index, unknown.size(), [&](int64_t i) { return set.keys[unknown[i]]; }, rows);
+    for (int64_t i = 0; i < unknown.size(); ++i) set.rows[unknown[i]] = rows[i];
   });
   return {count([](const WorkingSet& set, int64_t slot) { return is_new(set, slot); }),
           count([](const WorkingSet& set, int64_t slot) {

@@ -1,0 +1,127 @@
+// The backward of a lookup: the outputs' gradients are added into the slots.
+#include "cpu/held_row.h"
+#include "cpu/lookup.h"
+#include "cpu/probing.h"
+#include "cpu/rows.h"
+
+namespace dynemb::cpu {
+namespace {
+
+// Threads share a set by taking blocks of slots, so each slot's sum keeps the order of its ids.
+struct Share {
+  uint32_t part, parts;  // parts is a power of two
+  bool has(int32_t slot) const {
+    return (slot != kPadding) & (((slot >> 4) & (parts - 1)) == part);
+  }
+};
+
+// One feature's gradient, on its way into `target`, where its ids have `slots`.
+struct Backward {
+  Feature f;
+  WorkingSet target;
+  const int32_t* slots;
+  Share share;
+
+  void load(int64_t i, int64_t dim, int64_t most) const {
+    prefetch(target.uses + slots[i]);
+    prefetch(target.sums + slots[i] * dim, std::min(4 * dim, most));
+  }
+
+  template <class Term>
+  void add(int64_t i, int64_t dim, const Term& term) const {
+    add_gradient(target, slots[i], f.counted, f.scores ? f.scores[i] : kNoScore, dim, term);
+  }
+
+  bool has_plain_bags() const {
+    const bool skips = f.has_padding || share.parts > 1;
+    return f.pooling != Pooling::kMax && !skips && !f.weights && !target.scores;
+  }
+};
+
+inline void add_rows(const Backward b, const float* grad, int64_t dim) {
+  const auto is_mine = [&](int64_t i) { return b.share.has(b.slots[i]); };
+  for_each_selection(b.f.num_ids, is_mine, [&](const Selection& mine) {
+    RowsAhead ahead(0, mine.size(), [&](int64_t k, int64_t most) { b.load(mine[k], dim, most); });
+    for (int64_t k = 0; k < mine.size(); ++k) {
+      ahead.reach(k);
+      const float* row = grad + mine[k] * dim;
+      b.add(mine[k], dim, [&](int64_t c) { return row[c]; });
+    }
+  });
+}
+
+// The commonest bags, without the tests of `add_bags`, which take as long as the additions.
+template <int64_t kDim>
+void add_plain_bags(const Backward b, const float* grad, Width<kDim>) {
+  const Feature& f = b.f;
+  RowsAhead ahead(0, f.num_ids, [&](int64_t i, int64_t most) { b.load(i, kDim, most); });
+  for (int64_t bag = 0; bag < f.num_bags; ++bag, grad += kDim) {
+    const int64_t begin = f.bounds[bag], end = f.bounds[bag + 1];
+    HeldRow<kDim> row;
+    row.load(grad);
+    if (f.pooling == Pooling::kMean) row.scale(1.0f / (end - begin));
+    for (int64_t i = begin; i < end; ++i) {
+      ahead.reach(i);
+      const int32_t slot = b.slots[i];
+      row.add_to(b.target.sums + slot * kDim, count_use(b.target, slot, f.counted));
+    }
+  }
+}
+
+inline void add_bags(const Backward b, const float* grad, int64_t dim) {
+  const Feature& f = b.f;
+  RowsAhead ahead(0, f.num_ids, [&](int64_t i, int64_t most) {
+    if (b.share.has(b.slots[i])) b.load(i, dim, most);
+  });
+  for (int64_t bag = 0; bag < f.num_bags; ++bag, grad += dim) {
+    const float mean = f.pooling == Pooling::kMean ? 1.0f / bag_size(f, bag) : 1.0f;
+    for (int32_t i = f.bounds[bag], end = f.bounds[bag + 1]; i < end; ++i) {
+      ahead.reach(i);
+      if (!b.share.has(b.slots[i])) continue;
+      if (f.pooling == Pooling::kMax) {
+        const int32_t* winners = f.winners + bag * dim;
+        b.add(i, dim, [&](int64_t c) { return winners[c] == i ? grad[c] : 0.0f; });
+      } else {
+        const float weight = f.weights ? f.weights[i] : mean;
+        b.add(i, dim, [&](int64_t c) { return weight * grad[c]; });
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void accumulate(const Features& features, const std::vector<const float*>& grads,
+                const Sets& targets, int threads) {
+  std::vector<std::vector<int32_t>> moved(features.size());
+  for (size_t job = 0; job < features.size(); ++job) {
+    const Feature& f = features[job];
+    if (grads[job] == nullptr || targets[job] == f.set) continue;
+    moved[job].resize(f.num_ids);
+    assign_unless(
+        *targets[job], f.num_ids, [&](int64_t i) { return f.set->keys[f.slots[i]]; },
+        [&](int64_t i) { return f.slots[i] == kPadding; }, moved[job].data());
+  }
+  const auto groups =
+      group_by_set(features.size(), [&](int64_t i) { return grads[i] ? targets[i] : nullptr; });
+  threads = threads_for(total_ids(features), threads);
+  uint32_t parts = 1;
+  while (!groups.empty() && 2 * parts * groups.size() <= static_cast<size_t>(threads)) parts *= 2;
+  for_each_task(groups.size() * parts, threads, [&](int64_t task) {
+    const Share share{static_cast<uint32_t>(task % parts), parts};
+    for (int64_t job : groups[task / parts]) {
+      const Feature& f = features[job];
+      const int32_t* slots = targets[job] == f.set ? f.slots : moved[job].data();
+      const Backward backward{f, *targets[job], slots, share};
+      run_at_width(dim_of(f), [&](auto dim) {
+        if (f.pooling == Pooling::kNone) return add_rows(backward, grads[job], dim);
+        if constexpr (kCanHold<decltype(dim)>) {
+          if (backward.has_plain_bags()) return add_plain_bags(backward, grads[job], dim);
+        }
+        add_bags(backward, grads[job], dim);
+      });
+    }
+  });
+}
+
+}  // namespace dynemb::cpu
