@@ -22,7 +22,7 @@ from megatron_dynemb.recipes.dlrm.features import SALES_DAYS, Features
 from megatron_dynemb.recipes.dlrm.model import Dlrm
 from megatron_dynemb.recipes.dlrm.purchases import ATTRIBUTES, DAY
 from megatron_dynemb.recipes.dlrm.recipe import DiscountRecipe
-from megatron_dynemb.recipes.run.recipe import Place
+from megatron_dynemb.recipes.run.recipe import Place, fingerprint_of
 from megatron_dynemb.recipes.run.settings import RecipeError, RunConfig, TrainConfig, setting
 from tests.recipes.training import metrics_of
 
@@ -94,7 +94,7 @@ def test_features_are_what_a_loop_over_earlier_purchases_finds(tmp_path):
 
 
 def _seen(folder, columns, *, validate):
-    """All that a run's steps, its model's evaluation and its baselines are given."""
+    """A digest of all that a run's steps, its model's evaluation and its baselines are given."""
     training = dataclasses.replace(TRAINING, validate=validate)
     recipe = DiscountRecipe(*purchases.read(*write(folder, columns)), DlrmConfig(), training)
     steps = [recipe.microbatches(None, Place(), step) for step in range(1, 11)]  # over an epoch
@@ -109,7 +109,8 @@ def _seen(folder, columns, *, validate):
 
     with mock.patch.object(scoring, "measure", measure):
         recipe.evaluate(predict, Place())
-    return [leaf.tolist() for leaf in torch.utils._pytree.tree_leaves(seen) if leaf is not None]
+    leaves = torch.utils._pytree.tree_leaves(seen)
+    return fingerprint_of(*(leaf.numpy() for leaf in leaves if leaf is not None))
 
 
 @pytest.mark.parametrize(("validate", "last_trained_day"), [(False, 71.5), (True, 43.5)])
