@@ -13,8 +13,7 @@ HOST = torch.device("cpu")
 pinned = {}
 on_device = {}
 """The size of each live block, by its address."""
-watchers = []
-"""Each is called with a block's address, its size (0 once it is gone) and whether it is pinned."""
+_watchers = []
 
 _storage_at = torch._C._construct_storage_from_data_pointer
 _empty = torch.empty
@@ -37,9 +36,7 @@ class Block:
 
         def poison():
             ctypes.memset(host.data_ptr(), FREED, host.nbytes())
-            # Work that still reads the block is wrong, but should fail a test and not crash it.
-            others = [each for each in streams.busy_streams() if each not in owners]
-            _after(others, lambda: _register(host.data_ptr(), 0, is_pinned))
+            _register(host.data_ptr(), 0, is_pinned)
 
         _after([each for each in owners if each.work], poison)
 
@@ -65,8 +62,16 @@ def _register(address, size, is_pinned):
         blocks[address] = size
     else:
         blocks.pop(address, None)
-    for watcher in watchers:
+    for watcher in _watchers:
         watcher(address, size, is_pinned)
+
+
+def watch(watcher):
+    """Has it told of each block: the address, the size (0 once freed) and whether it is pinned."""
+    _watchers.append(watcher)
+    for blocks in (on_device, pinned):
+        for address, size in list(blocks.items()):
+            watcher(address, size, blocks is pinned)
 
 
 def _own(host, device):
@@ -102,6 +107,8 @@ def alias(tensor):
     storage = tensor.untyped_storage()
     if hasattr(storage, "block"):
         host = storage.block.host
+    elif tensor.is_cpu:
+        host = storage
     else:
         host = _storage_at(storage.data_ptr(), HOST, storage.nbytes())
     return _empty(0, dtype=tensor.dtype, device=HOST).set_(host, *_layout(tensor))
