@@ -3,6 +3,7 @@
 A comment that opens with `<!-- python` is code that readers do not see: what a fragment needs
 before it, or a check of it. `<!-- ranks: 4 -->` runs the page on that many ranks. A page whose code
 uses `mcore` runs under Megatron, and starts with the names that a Megatron script would have.
+The `csv` blocks are the files that the code names, in order.
 """
 
 import contextlib
@@ -37,6 +38,10 @@ def run(page, folder):
     names = {"torch": torch, "nn": nn, "dist": dist, "de": de}
     if uses_megatron(page):
         names |= _megatron_script()
+    files = dict.fromkeys(re.findall(r'"(\w+\.csv)"', "".join(blocks(page))))
+    contents = re.findall(r"^```csv\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    for name, content in zip(files, contents, strict=False):
+        (folder / name).write_text(content)
     with contextlib.chdir(folder):
         for block in blocks(page):
             exec(compile(block, str(page), "exec"), names)
