@@ -1,7 +1,9 @@
 """Everything that differs between megatron-core 0.16 and 0.21."""
 
+from pathlib import Path
 from typing import Any
 
+from megatron.core import datasets
 from megatron.core.optimizer.optimizer import MegatronOptimizer
 from torch import nn
 
@@ -12,6 +14,11 @@ class ProxyOptimizer(MegatronOptimizer):
     def get_dsa_split_parameters(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
         """0.21 reads the groups when an attention indexer has its own clip. None of ours is one."""
         return [], self.get_parameters()
+
+
+def start_up_can_run_make() -> bool:
+    """0.21's start-up makes the dataset helpers. Its wheel ships them built, and no Makefile."""
+    return (Path(datasets.__path__[0]) / "Makefile").exists()
 
 
 def unsupported_model_option(config: Any) -> str | None:

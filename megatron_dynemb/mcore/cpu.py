@@ -10,7 +10,6 @@ import importlib
 import logging
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -244,8 +243,9 @@ class _TrainingImportWatcher:
 
 
 def _run_training_loop_on_cpu() -> None:
-    from megatron.core import datasets
     from megatron.training import arguments, initialize, training
+
+    from megatron_dynemb.mcore import compat
 
     # Start-up makes no process groups without a device. Only it is told that there is one.
     one_device = _Overlay(torch.cuda, is_available=lambda: True, device_count=lambda: 1)
@@ -258,6 +258,5 @@ def _run_training_loop_on_cpu() -> None:
         set_jit_fusion_options=lambda *args, **kwargs: None,
         warmup_training_kernels=lambda *args, **kwargs: None,
     )
-    # Start-up runs make. The wheel ships the dataset helpers built, and no Makefile.
-    if not (Path(datasets.__path__[0]) / "Makefile").exists():
+    if not compat.start_up_can_run_make():
         _replace(initialize, _compile_dependencies=lambda: None)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from megatron_dynemb.mcore import compat
 from megatron_dynemb.mcore.attach import attach
 from megatron_dynemb.mcore.checkpoint_pretrain import StreamedTables, keeping_table_rates
 from megatron_dynemb.mcore.optimizer import get_megatron_optimizer
@@ -28,7 +29,7 @@ def pretrain(*args: Any, allow_missing: Collection[str] = (), **kwargs: Any) -> 
             "Install megatron-core 0.21 (Python 3.12), or write your own loop with "
             "mcore.DistributedDataParallel and mcore.get_megatron_optimizer."
         )
-    from megatron.training import checkpointing, training
+    from megatron.training import checkpointing, initialize, training
     from megatron.training.callbacks import normalize_callbacks
 
     from megatron_dynemb.mcore.reporting import TableReport
@@ -61,6 +62,8 @@ def pretrain(*args: Any, allow_missing: Collection[str] = (), **kwargs: Any) -> 
             (checkpointing, "dist_checkpointing", streamed),
         ):
             stack.enter_context(_rebound(owner, name, value))
+        if not compat.start_up_can_run_make():
+            stack.enter_context(_rebound(initialize, "_compile_dependencies", lambda: None))
         return training.pretrain(*call.args, **call.kwargs)
 
 
