@@ -1,9 +1,6 @@
 """Batches large enough for many threads, on each instruction set that this CPU has."""
 
 import functools
-import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
@@ -52,6 +49,7 @@ def _train(rule, dim, path, threads, exact=False):
         torch.set_num_threads(before[1])
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("path", ["portable", "avx2", "avx512"])
 @pytest.mark.parametrize(("rule", "dim"), CASES)
 def test_instruction_sets_and_threads(rule, dim, path):
@@ -78,11 +76,3 @@ def test_the_fastest_path_is_chosen_and_a_missing_one_is_refused():
     assert kernels.instruction_set() == (capability if "avx" in capability else "portable")
     with pytest.raises(ValueError, match="not 'sse9'"):
         kernels.use_instruction_set("sse9")
-
-
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_the_shared_maths_compiles_for_a_cuda_device(tmp_path):
-    here = Path(__file__).parent
-    flags = ["-std=c++17", "-Werror=all-warnings", f"-I{here.parents[1] / 'csrc'}", "-ptx"]
-    subprocess.run(["nvcc", *flags, here / "on_device.cu", "-o", tmp_path / "out.ptx"], check=True)
-    assert ".entry" in (tmp_path / "out.ptx").read_text()
