@@ -40,14 +40,19 @@ struct Index {
   }
 };
 
-// Fixed-size records in pages of 2^shift, so that growing never copies what is stored.
+// Fixed-size records in pages of 2^shift, so that growing never copies what is stored. The rows
+// below `near_rows` are in the device's own memory. The rest start a new page, `gap` rows further.
 struct Pages {
   char* const* pages = nullptr;
   int shift = 0;
   int64_t row_bytes = 0;
+  int64_t near_rows = INT64_MAX, gap = 0;
+
+  DYNEMB_INLINE bool is_near(int64_t row) const { return 0 <= row && row < near_rows; }
 
   template <class T>
   DYNEMB_INLINE T* at(int64_t row) const {
+    row += row < near_rows ? 0 : gap;
     const int64_t within = row & ((int64_t{1} << shift) - 1);
     return reinterpret_cast<T*>(pages[row >> shift] + within * row_bytes);
   }
@@ -70,6 +75,7 @@ struct Queue {
   int64_t size = 0;
   bool filled = false;  // until then it covers no row
   Rank bound{};
+  int64_t first = 0, sorted = 0, first_pushed = 0;  // on a GPU: see cuda/eviction.cu
 };
 
 // Which ranks of the shard group hold a table: `count` of them, from `first` on. Each owns a range
@@ -110,12 +116,31 @@ struct Shard {
   Pages state;   // the optimizer's floats
   Pages scores;  // int64
   Pages stamps;  // int32: twice the generation of the last change, plus 1 if that made the row
+  Pages heat;    // int64: recent uses, which decide the rows that are near
   float initial_state = 0;
   int32_t generation = 0;
   Queue queue;
 
   // A row in a message or a buffer takes whole 4-byte words.
   DYNEMB_INLINE int64_t row_words() const { return (weights.row_bytes + 3) / 4; }
+
+  template <class F>
+  DYNEMB_INLINE void for_each_plane(const F& f) const {
+    f(keys), f(weights), f(state), f(scores), f(stamps), f(heat);
+  }
+
+  // Fills a new row's score, stamp and heat.
+  DYNEMB_INLINE void initialise_marks(int64_t row) const {
+    if (scores.row_bytes != 0) *scores.at<int64_t>(row) = 0;
+    if (stamps.row_bytes != 0) *stamps.at<int32_t>(row) = 2 * generation + 1;
+    if (heat.row_bytes != 0) *heat.at<int64_t>(row) = 0;
+  }
+
+  DYNEMB_INLINE void mark_changed(int64_t row) const {
+    if (stamps.row_bytes == 0) return;
+    int32_t& stamp = *stamps.at<int32_t>(row);
+    if (stamp < 2 * generation) stamp = 2 * generation;
+  }
 };
 
 }  // namespace dynemb

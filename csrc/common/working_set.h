@@ -8,6 +8,7 @@ namespace dynemb {
 // Besides a row number or kAbsent, a slot's row is one of these.
 constexpr int64_t kElsewhere = -2;  // not read from this rank's shard
 constexpr int64_t kUnknown = -3;    // not searched for yet
+constexpr int64_t kVacant = -4;     // the slot has no key: see cuda/accumulate.cu
 
 constexpr int64_t kNoScore = INT64_MIN;
 
@@ -64,6 +65,17 @@ struct Feature {
   int32_t* bounds = nullptr;   // [num_bags + 1]
   int32_t* winners = nullptr;  // [num_bags, dim] the position of the id that gave each maximum
   int32_t last_slot = kPadding;
+
+  // Offsets start at 0, never decrease, and stay within the ids.
+  DYNEMB_INLINE bool is_bad_offset(int64_t i) const {
+    return i == 0 ? offsets[0] != 0 : offsets[i] < offsets[i - 1] || offsets[i] > num_ids;
+  }
+
+  // A last offset that closes the last bag may leave some ids out.
+  DYNEMB_INLINE int64_t ids_in_bags() const {
+    if (pooling == Pooling::kNone) return num_ids;
+    return num_bags == 0 ? 0 : num_offsets > num_bags ? offsets[num_bags] : num_ids;
+  }
 };
 
 // A gradient message is a run of records. Each has int64 fields, then the row padded to 8 bytes.

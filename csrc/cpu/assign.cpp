@@ -5,14 +5,9 @@
 namespace dynemb::cpu {
 namespace {
 
-int64_t num_winners(const Feature& f) {
-  return f.pooling == Pooling::kMax ? f.num_bags * dim_of(f) : 0;
-}
-
 void assign_feature(Feature& f) {
   if (f.pooling != Pooling::kNone) {
-    if (f.num_offsets > f.num_bags) f.num_ids = f.offsets[f.num_bags];
-    if (f.num_bags == 0) f.num_ids = 0;
+    f.num_ids = f.ids_in_bags();
     std::copy_n(f.offsets, f.num_bags, f.bounds);
     f.bounds[f.num_bags] = static_cast<int32_t>(f.num_ids);
   }
@@ -35,17 +30,10 @@ std::pair<int64_t, int64_t> check_offsets(const Features& features) {
   for (size_t job = 0; job < features.size(); ++job) {
     const Feature& f = features[job];
     for (int64_t i = 0; i < f.num_offsets; ++i) {
-      const int64_t low = i ? f.offsets[i - 1] : 0, high = i ? f.num_ids : 0;
-      if (f.offsets[i] < low || f.offsets[i] > high) return {job, i};
+      if (f.is_bad_offset(i)) return {job, i};
     }
   }
   return {-1, -1};
-}
-
-int64_t scratch_size(const Features& features) {
-  int64_t size = 0;
-  for (const Feature& f : features) size += f.num_ids + f.num_bags + 1 + num_winners(f);
-  return size;
 }
 
 void assign(Features& features, int32_t* scratch, int threads) {

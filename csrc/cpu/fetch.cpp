@@ -69,9 +69,11 @@ std::vector<int64_t> locate(const Sets& sets, int threads) {
   });
 }
 
-void initialise(const Sets& sets, bool evaluating, float* buffer, int threads) {
-  for (const WorkingSet* set : sets) {
-    for (int64_t slot = set->located; slot < set->size; ++slot) {
+void initialise(const Sets& sets, const std::vector<int64_t>& copies, bool evaluating,
+                float* buffer, int threads) {
+  for (size_t t = 0; t < sets.size(); ++t) {
+    const WorkingSet* set = sets[t];
+    for (int64_t slot = set->located; copies[t] != 0 && slot < set->size; ++slot) {
       if (set->rows[slot] != kAbsent) continue;
       set->addresses[slot] = buffer;
       buffer += set->shard->row_words();

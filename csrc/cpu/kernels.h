@@ -4,13 +4,10 @@
 #include <utility>
 #include <vector>
 
+#include "common/batch.h"
 #include "common/optimizers.h"
-#include "common/working_set.h"
 
 namespace dynemb::cpu {
-
-using Sets = std::vector<WorkingSet*>;
-struct Features : std::vector<Feature> {};  // a type of its own, so that Python can hold one
 
 // ---- shard.cpp: one shard, by key ----
 
@@ -23,6 +20,8 @@ void reindex(Shard& shard);
 // their scores.
 void insert(Shard& shard, const int64_t* keys, int64_t n, int64_t* rows);
 void erase(Shard& shard, const int64_t* keys, int64_t n);
+// Each row changes places with its other, in all planes. No row is named twice.
+void swap_rows(Shard& shard, const int64_t* rows, const int64_t* others, int64_t n);
 void gather(const Pages& pages, const int64_t* rows, int64_t n, char* out, int threads);
 // Of several values for one row, the first wins.
 void scatter(const Pages& pages, const int64_t* rows, int64_t n, const char* values);
@@ -35,11 +34,18 @@ void set_scores(Shard& shard, const int64_t* rows, const int64_t* scores, int64_
 int64_t pop_lowest(Shard& shard, int64_t n, int64_t highest_score, Rank* out);
 void put_back(Shard& shard, const Rank* ranks, int64_t n);
 
+// ---- claim.cpp: all of a lookup before anything is sent ----
+
+// `check_offsets`, and if all are good `assign`; `borrow` for each set that is not its own parent,
+// if there are `parents`; `locate`, if `locating`; and `route_keys`, if there are other ranks.
+// They are one call, so that a GPU is waited for once.
+Claim claim(Features& features, int32_t* scratch, const Sets& sets, const Sets& parents,
+            bool locating, int world, int64_t* counts, int32_t* order, int64_t* keys, int threads);
+
 // ---- assign.cpp, pool.cpp and accumulate.cpp: ids to slots, slots to outputs, and back ----
 
 // The first feature with a bad offset and that offset's position, or (-1, -1).
 std::pair<int64_t, int64_t> check_offsets(const Features& features);
-int64_t scratch_size(const Features& features);
 void assign(Features& features, int32_t* scratch, int threads);
 void pool(const Features& features, const std::vector<float*>& outputs, int threads);
 // Adds grads[i] to targets[i], unless it is null. A target other than the feature's own set gets
@@ -70,7 +76,8 @@ void list_gradients(const Sets& sets, int64_t* counts, int32_t* order);
 // set are absent. `initialise` gives those their first rows, in a buffer with room for all.
 std::vector<int64_t> locate(const Sets& sets, int threads);
 // With `evaluating`, tables that have `zeros_if_missing` give zeros, here and in `serve`.
-void initialise(const Sets& sets, bool evaluating, float* buffer, int threads);
+void initialise(const Sets& sets, const std::vector<int64_t>& copies, bool evaluating,
+                float* buffer, int threads);
 // Writes the stored or initial row of each key.
 void serve(const std::vector<Shard*>& shards, bool evaluating, int world, const int64_t* counts,
            const int64_t* keys, float* rows, int threads);

@@ -53,14 +53,7 @@ inline void initialise_state(const Shard& shard, int64_t row) {
   if (shard.state.row_bytes != 0) {
     std::fill_n(shard.state.at<float>(row), shard.state.row_bytes / 4, shard.initial_state);
   }
-  if (shard.scores.row_bytes != 0) *shard.scores.at<int64_t>(row) = 0;
-  if (shard.stamps.row_bytes != 0) *shard.stamps.at<int32_t>(row) = 2 * shard.generation + 1;
-}
-
-inline void mark_changed(const Shard& shard, int64_t row) {
-  if (shard.stamps.row_bytes == 0) return;
-  int32_t& stamp = *shard.stamps.at<int32_t>(row);
-  stamp = std::max(stamp, 2 * shard.generation);
+  shard.initialise_marks(row);
 }
 
 // The sum of term(0) to term(n - 1), in an order that is the same at every vector width.

@@ -72,9 +72,23 @@ void insert(Shard& shard, const int64_t* keys, int64_t n, int64_t* rows) {
       row = append(shard, keys[i]);
       initialise_state(shard, row);
     }
-    mark_changed(shard, row);
+    shard.mark_changed(row);
     rows[i] = row;
   });
+}
+
+void swap_rows(Shard& shard, const int64_t* rows, const int64_t* others, int64_t n) {
+  for (int64_t i = 0; i < n; ++i) {
+    shard.for_each_plane([&](const Pages& pages) {
+      if (pages.row_bytes == 0) return;
+      char* record = pages.at<char>(rows[i]);
+      std::swap_ranges(record, record + pages.row_bytes, pages.at<char>(others[i]));
+    });
+    for (const int64_t row : {rows[i], others[i]}) {
+      unlink(shard.index, *shard.keys.at<int64_t>(row));
+      link(shard.index, *shard.keys.at<int64_t>(row), row);
+    }
+  }
 }
 
 void gather(const Pages& pages, const int64_t* rows, int64_t n, char* out, int threads) {
@@ -103,10 +117,7 @@ void erase(Shard& shard, const int64_t* keys, int64_t n) {
     const int64_t moved = *shard.keys.at<int64_t>(last);
     unlink(shard.index, moved);
     link(shard.index, moved, row);
-    for (const Pages& pages :
-         {shard.keys, shard.weights, shard.state, shard.scores, shard.stamps}) {
-      move_record(pages, row, last);
-    }
+    shard.for_each_plane([&](const Pages& pages) { move_record(pages, row, last); });
   });
 }
 

@@ -98,7 +98,7 @@ void update_range(const WorkingSet set, const Update u, Range r, int64_t dim, in
       }
       initialise_state(shard, row);
     }
-    mark_changed(shard, row);
+    shard.mark_changed(row);
     float* state = stateful ? shard.state.at<float>(row) : nullptr;
     const float* mean_square = set.mean_squares ? set.mean_squares + slot : nullptr;
     if constexpr (kNarrow) {

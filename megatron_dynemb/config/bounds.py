@@ -59,9 +59,16 @@ class MinFrequency:
 class Storage:
     dtype: torch.dtype = torch.float32
     """Of the rows. 16-bit rows are updated in float32 and rounded stochastically."""
+    device_bytes: int | None = None
+    """The most device memory that rows and their optimizer state take on one rank.
+
+    The hottest rows get it, and the rest are in pinned host memory: with 0, all of them.
+    """
     reserve: bool = False
     """Allocate the whole capacity when the optimizer is made."""
 
     def _check(self) -> None:
         check_choice("Storage.dtype", self.dtype, torch.float32, torch.bfloat16, torch.float16)
+        if self.device_bytes is not None:
+            check_integer("Storage.device_bytes", self.device_bytes, 0)
         check_choice("Storage.reserve", self.reserve, True, False)

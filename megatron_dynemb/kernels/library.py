@@ -1,9 +1,13 @@
-"""Loads the compiled code, and says which instruction set it runs on."""
+"""Loads the compiled code, and runs a kernel on the device that holds its data."""
 
+import functools
 import importlib
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+
+from megatron_dynemb.errors import table_error
 
 try:
     # After torch, so that both use one OpenMP runtime and one pool of threads.
@@ -14,10 +18,78 @@ except ImportError as error:
         "with `pip install .` or `make setup` in the checkout; it needs a C++17 compiler."
     ) from error
 
-ShardView: TypeAlias = Any  # `Shard` of csrc/common/shard.h
-SetView: TypeAlias = Any  # `WorkingSet` of csrc/common/working_set.h
+HOST = torch.device("cpu")
 
-threads = torch.get_num_threads
+ACCELERATORS: dict[str, Any] = {}
+"""The compiled kernels for each type of device but the CPU. CUDA's load at their first use."""
+
+_BUILD_ADVICE = (
+    "put nvcc on the PATH or set CUDA_HOME, and run `pip install --no-deps --force-reinstall "
+    "--no-cache-dir .` in the checkout"
+)
+
+
+class ShardView(native.Shard):
+    """`Shard` of csrc/common/shard.h."""
+
+    name: str
+    device: torch.device
+
+
+class SetView(native.WorkingSet):
+    """`WorkingSet` of csrc/common/working_set.h."""
+
+    def __init__(self, shard: ShardView) -> None:
+        super().__init__(shard)
+        self.name, self.device = shard.name, shard.device
+
+
+def missing_kernels(device: torch.device) -> str | None:
+    """Why no table can be on that device, if none can."""
+    if device.type == "cpu" or device.type in ACCELERATORS:
+        return None
+    if device.type != "cuda":
+        return "there are kernels for the CPU and CUDA only"
+    try:
+        ACCELERATORS["cuda"] = importlib.import_module("megatron_dynemb.kernels._cuda")
+    except ImportError as error:
+        return f"megatron-dynemb was built without its CUDA kernels ({error}); {_BUILD_ADVICE}"
+    return None
+
+
+@functools.cache
+def canonical(device: torch.device) -> torch.device:
+    """One object for each device, so that many tables' devices compare quickly."""
+    return HOST if device.type == "cpu" else device
+
+
+def device_of(views: Sequence[ShardView | SetView]) -> torch.device:
+    """The device of tables that are about to share a kernel."""
+    device = views[0].device if views else HOST
+    for view in views:
+        if view.device is not device:
+            problem = f"it is on {view.device}, and table {views[0].name!r} is on {device}"
+            advice = "for rows in host memory, use de.Storage(device_bytes=0)"
+            raise table_error(
+                view.name, f"{problem}. Keep a model's tables on one device; {advice}"
+            )
+    return device
+
+
+def run(device: torch.device, kernel: str, *arguments: Any) -> Any:
+    """On the CPU a kernel uses torch's threads, and on a GPU its current stream and allocator."""
+    if device == HOST:
+        return getattr(native, kernel)(*arguments, torch.get_num_threads())
+    kernels, runtime = ACCELERATORS[device.type], torch.get_device_module(device)
+    scratch: list[torch.Tensor] = []  # once freed, it goes only to later work of the same stream
+
+    def allocate(size: int) -> int:
+        scratch.append(torch.empty(size, dtype=torch.uint8, device=device))
+        return scratch[-1].data_ptr()
+
+    with runtime.device(device):
+        stream = runtime.current_stream(device).cuda_stream
+        return getattr(kernels, kernel)(*arguments, kernels.Context(device.index, stream, allocate))
 
 
 def instruction_sets() -> list[str]:
@@ -38,6 +110,6 @@ def use_instruction_set(name: str) -> None:
     native.use_instruction_set(native.InstructionSet[name])
 
 
-def empty(size: int | tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """Uninitialised host memory, whatever torch's default device and type are."""
-    return torch.empty(size, dtype=dtype, device="cpu")
+def empty(size: int | tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Uninitialised memory, whatever torch's default device and type are."""
+    return torch.empty(size, dtype=dtype, device=device)

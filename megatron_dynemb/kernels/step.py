@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from megatron_dynemb.kernels.library import SetView, native, threads
+from megatron_dynemb.kernels.library import SetView, device_of, native, run
 
 
 class Update(NamedTuple):
@@ -23,16 +23,16 @@ class Update(NamedTuple):
 
 
 def sum_squares(sets: list[SetView]) -> list[float]:
-    return native.sum_squares(sets, threads())
+    return run(device_of(sets), "sum_squares", sets)
 
 
 def count_zeros(sets: list[SetView]) -> list[int]:
-    return native.count_zeros(sets, threads())
+    return run(device_of(sets), "count_zeros", sets)
 
 
 def count_keys(sets: list[SetView]) -> tuple[list[int], list[int]]:
     """How many keys with a counted use each shard lacks, and has. It must precede `update`."""
-    return native.count_keys(sets, threads())
+    return run(device_of(sets), "count_keys", sets)
 
 
 def update(
@@ -42,4 +42,4 @@ def update(
     settings = [native.Update(native.Rule[rule], *numbers) for rule, *numbers in updates]
     for view, squares in zip(sets, mean_squares, strict=True):
         view.mean_squares = 0 if squares is None else squares.data_ptr()
-    native.update(sets, settings, threads())
+    run(device_of(sets), "update", sets, settings)

@@ -35,7 +35,7 @@ def attach(
 
 def _pool(lookup: Lookup | PooledLookup, outputs: Sequence[Output]) -> list[Tensor]:
     # Each output is a tensor of its own, since a pipeline stage may not return a view.
-    pooled = [torch.empty(shape, dtype=torch.float32, device="cpu") for shape, _ in outputs]
+    pooled = [torch.empty(shape, dtype=torch.float32, device=lookup.device) for shape, _ in outputs]
     lookup.pool(pooled)
     return [
         tensor if dtype == torch.float32 else tensor.to(dtype)

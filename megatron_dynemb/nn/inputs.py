@@ -1,11 +1,12 @@
 """Checks what users pass to a table, and brings it into the form that the kernels read."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
+from megatron_dynemb import kernels
 from megatron_dynemb.config import CustomScore
 from megatron_dynemb.parallel.lookup import Query, input_error
 from megatron_dynemb.parallel.sharded_table import ShardedTable
@@ -25,7 +26,7 @@ class Jagged(NamedTuple):
 
 def integers(table: ShardedTable, feature: str | None, name: str, value: object) -> Tensor:
     """An int32 or int64 tensor as contiguous int64."""
-    tensor = _on_cpu(table, feature, name, value)
+    tensor = _on_device(table, feature, name, value)
     if tensor.numel() > MAX_IDS:
         problem = f"one call takes at most {MAX_IDS:,} {name}, not {tensor.numel():,}"
         raise input_error(table, feature, problem)
@@ -40,7 +41,7 @@ def floats(
     table: ShardedTable, feature: str | None, name: str, value: object, shape: tuple[int, ...]
 ) -> Tensor:
     """A floating-point tensor of the given shape as contiguous float32, differentiably."""
-    tensor = _on_cpu(table, feature, name, value)
+    tensor = _on_device(table, feature, name, value)
     if not tensor.is_floating_point():
         raise input_error(table, feature, f"{name} must be floating-point, not {tensor.dtype}")
     if tensor.shape != shape:
@@ -89,7 +90,7 @@ def scores_like(table: ShardedTable, feature: str | None, value: object, ids: Te
     return checked.clamp(min=1 - 2**63)  # the smallest int64 stands for no score
 
 
-def _on_cpu(table: ShardedTable, feature: str | None, name: str, value: object) -> Tensor:
+def _on_device(table: ShardedTable, feature: str | None, name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise input_error(table, feature, f"{name} must be a tensor, not {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested:
@@ -97,7 +98,14 @@ def _on_cpu(table: ShardedTable, feature: str | None, name: str, value: object) 
         raise input_error(table, feature, problem)
     if isinstance(value, FakeTensor):
         raise input_error(table, feature, f"{name} are fake tensors, which have no values")
-    if not value.is_cpu:
-        problem = f"{name} are on {value.device}, and this build has CPU kernels only"
+    if value.device != table.device:
+        advice = kernels.missing_kernels(value.device) or "move them, or the model with .to(device)"
+        problem = f"{name} are on {value.device}, and the table is on {table.device}: {advice}"
         raise input_error(table, feature, problem)
     return value
+
+
+def brought_to(table: ShardedTable, value: Any) -> Any:
+    """Outside lookups, tensors may come from any device. The checks above refuse all else."""
+    movable = isinstance(value, Tensor) and not (value.is_meta or isinstance(value, FakeTensor))
+    return value.to(table.device) if movable else value

@@ -17,6 +17,7 @@ from megatron_dynemb.parallel import averaging, binding, fetch, gradients
 from megatron_dynemb.parallel.channel import Channel, in_words
 from megatron_dynemb.parallel.placement import Site
 from megatron_dynemb.parallel.sharded_table import ShardedTable, by_channel
+from megatron_dynemb.store.memory import wait_for_device
 
 Model = nn.Module | Sequence[nn.Module]  # a module, or a rank's chunks of a pipeline
 
@@ -125,6 +126,8 @@ def join(model: Model) -> Iterator[None]:
             with suppress(TableError):
                 channel.agree("de.join", error=in_words("in de.join", error))
         raise
+    for device in {table.device for table in states_of(model)} if channels else ():
+        wait_for_device(device)  # the threads' streams do not follow this one
     # A lookup may come in any shard group, so each is served by a thread. Serving only reads.
     outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
 

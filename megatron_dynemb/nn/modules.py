@@ -249,7 +249,7 @@ class EmbeddingBag(TableModule):
             offsets, bags = inputs.boundaries(sharded, feature, ids, offsets, closed)
         elif ids.dim() == 2:
             bags = len(ids)
-            offsets = torch.arange(bags, device="cpu") * ids.shape[1]
+            offsets = torch.arange(bags, device=ids.device) * ids.shape[1]
         else:
             problem = f"ids of shape {tuple(ids.shape)} need offsets, or the shape [bags, length]"
             raise input_error(sharded, feature, problem)

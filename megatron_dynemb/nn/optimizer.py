@@ -31,7 +31,9 @@ class TableOptimizer(torch.optim.Optimizer):
             defaults["betas"] = Adam().betas  # schedulers that cycle the momentum look for this
         super().__init__(groups or [{"params": []}], defaults)
         for table, rule in rules.items():
-            table.shard.reset_state(*rule._state(table.shard.weights.width))
+            if table.shard.tiers is not None:
+                table.end_working_set()  # the state takes a share of the budget, which moves rows
+            table.shard.reset_state(rule)
             table.optimizer, table.rule, table.steps = weakref.ref(self), rule, 0
         reserved = [table for table in rules if table.spec.storage.reserve]
         for table in reserved:
@@ -152,7 +154,7 @@ class EmbeddingOptimizer(TableOptimizer):
         factor = float((max_norm / (norm + 1e-6)).clamp(max=1.0))
         for table in self._clipped:
             table.grad_scale *= factor
-        return norm
+        return norm.to(self._tables[0].device)
 
 
 def _new_group(table: ShardedTable, rule: OptimizerRule, lr: float) -> dict[str, Any]:

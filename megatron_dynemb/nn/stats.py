@@ -14,6 +14,8 @@ class TableStats:
     rows: int
     bytes: int
     """Allocated for the index, keys, rows and optimizer state."""
+    host_rows: int
+    """Those of `rows` that are past `Storage.device_bytes`, in host memory."""
     hits: int
     """Keys that a step counted and had stored already. Like the next three, once for each step."""
     inserts: int
@@ -22,6 +24,8 @@ class TableStats:
     """Keys whose gradient was dropped because they were not admitted yet."""
     forgotten_counts: int
     """Admission counters that were dropped to make room for others."""
+    promotions: int
+    """Rows that have moved from host memory to the device, each in exchange for a colder one."""
     ids: int
     """Looked up in training."""
     distinct_ids: int
@@ -37,6 +41,7 @@ def measure(table: ShardedTable, *, local: bool) -> TableStats:
     table.note_peak()
     size = table.shard.nbytes + (0 if table.candidates is None else table.candidates.nbytes)
     totals = {"rows": table.counted_rows, "bytes": size, **asdict(table.counters)}
+    totals["host_rows"] = min(table.shard.far_rows, table.counted_rows)
     if not local:
         channel = table.placement.channel
         peak = totals.pop("working_set_peak_bytes")

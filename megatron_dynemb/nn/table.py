@@ -22,7 +22,7 @@ from megatron_dynemb.config import (
     TableSpec,
 )
 from megatron_dynemb.errors import table_error
-from megatron_dynemb.nn import ancestors, inputs, retrieval, state_dicts, unstepped
+from megatron_dynemb.nn import ancestors, devices, inputs, retrieval, state_dicts, unstepped
 from megatron_dynemb.nn.stats import TableStats, measure
 from megatron_dynemb.parallel import access, averaging, restoring
 from megatron_dynemb.parallel.sampling import Sample
@@ -36,7 +36,8 @@ class Table(nn.Module):
     """Rows of `dim` floats, keyed by any int64 and spread over ranks.
 
     A key that is not stored reads as its first row, a pure function of `seed`, `name` and the key.
-    It is stored by the first optimizer step that has a gradient for it.
+    It is stored by the first optimizer step that has a gradient for it. Like a parameter, it is
+    made on torch's default device and moves with `.to()`. Its methods answer on that device.
 
     Args:
         name: The table's identity. In one model, tables with equal names are one table.
@@ -48,7 +49,7 @@ class Table(nn.Module):
         eviction: Which rows go first. With a capacity, the default is `LRU()`.
         admission: Which keys get a row. Unset, all that are trained.
         sharding: Which ranks hold it, and whether it has replicas.
-        storage: The rows' type, and whether to allocate the capacity at set-up.
+        storage: The rows' type, their budget of device memory, and when they are allocated.
         missing: What a key that is not stored reads as after `model.eval()`.
         exchange: How gradients travel.
     """
@@ -87,7 +88,7 @@ class Table(nn.Module):
         hook = None if sharding.sync is None else sharding.sync.hook
         if sharding.sync is not None:  # a function can be neither compared between ranks nor saved
             spec = replace(spec, sharding=replace(sharding, sync=replace(sharding.sync, hook=None)))
-        self._sharded = ShardedTable(spec)
+        self._sharded = ShardedTable(spec, devices.for_new_table(name))
         self._sharded.all_reduce_hook = hook
         self._output_dtype = torch.get_default_dtype()
         ancestors.let_ancestors_reach(Table)
@@ -99,6 +100,10 @@ class Table(nn.Module):
     @property
     def dim(self) -> int:
         return self._sharded.dim
+
+    @property
+    def device(self) -> torch.device:
+        return self._sharded.device
 
     @property
     def requires_grad(self) -> bool:
@@ -145,7 +150,8 @@ class Table(nn.Module):
 
         def check() -> dict[str, Tensor]:
             flat = self._keys(keys)
-            checked = inputs.floats(self._sharded, None, "rows", rows, (*keys.shape, self.dim))
+            given, marks = (inputs.brought_to(self._sharded, value) for value in (rows, scores))
+            checked = inputs.floats(self._sharded, None, "rows", given, (*keys.shape, self.dim))
             weights = checked.detach().view(-1, self.dim)
             stored = weights.to(self._sharded.spec.storage.dtype)
             if stored.dtype != weights.dtype and (stored.isinf() & weights.isfinite()).any():
@@ -153,7 +159,7 @@ class Table(nn.Module):
             records = {"keys": flat, "weights": stored}
             if scores is not None:
                 self._require_scores()
-                records["scores"] = inputs.scores_like(self._sharded, None, scores, keys).view(-1)
+                records["scores"] = inputs.scores_like(self._sharded, None, marks, keys).view(-1)
             return records
 
         access.write(self._sharded, check)
@@ -244,7 +250,8 @@ class Table(nn.Module):
             raise table_error(self.name, f"{method} needs a sharding with sync=de.Average(...)")
 
     def _keys(self, keys: Tensor) -> Tensor:
-        return inputs.integers(self._sharded, None, "keys", keys).view(-1)
+        table = self._sharded
+        return inputs.integers(table, None, "keys", inputs.brought_to(table, keys)).view(-1)
 
     def _shared_keys(self, operation: str, keys: Tensor) -> Tensor:
         table = self._sharded
@@ -253,10 +260,8 @@ class Table(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`.half()` and its kin set the type of the outputs. Rows keep theirs."""
-        probe = fn(torch.empty(0, dtype=self._output_dtype, device="cpu"))
-        if not probe.is_cpu:
-            problem = f"it cannot move to {probe.device}: this build has CPU kernels only"
-            raise table_error(self.name, problem)
+        probe = fn(torch.empty(0, dtype=self._output_dtype, device=self.device))
+        devices.move(self._sharded, probe.device)
         self._output_dtype = probe.dtype
         return self
 
@@ -292,6 +297,8 @@ class Table(nn.Module):
         for option in ("optimizer", "capacity", "eviction", "admission"):
             if (value := getattr(table.spec, option)) is not None:
                 parts.append(f"{option}={value}")
+        if self.device.type != "cpu":
+            parts.append(f"device={self.device}")
         if not self.requires_grad:
             parts.append("frozen")
         return ", ".join(parts)

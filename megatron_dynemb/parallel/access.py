@@ -27,7 +27,7 @@ class Route:
             if owners_N is None:
                 owners_N = table.placement.spread.owners(keys_N)
             self._order = owners_N.argsort(stable=True)
-            sent_W1 = owners_N.bincount(minlength=channel.size)[:, None]
+            sent_W1 = owners_N.bincount(minlength=channel.size)[:, None].cpu()
             agreed = channel.agree(what, [table.placement.column], sent_W1)
             self._sent, self._got = sent_W1[:, 0].tolist(), agreed.counts_WT[:, 0].tolist()
 
@@ -53,7 +53,7 @@ def to_holders(table: ShardedTable, what: str, section: str, records: Records) -
 
 
 def read(table: ShardedTable, keys_N: Tensor, *, evaluating: bool) -> Tensor:
-    rows_ND = allocate((len(keys_N), table.dim), torch.float32)
+    rows_ND = allocate((len(keys_N), table.dim), torch.float32, table.device)
     query = Query(table, keys_N, evaluating=evaluating and table.spec.missing == "zeros")
     what = describe("read in evaluation" if query.evaluating else "read", [table])
     # A set of its own, so that one large read leaves no large scratch set behind.

@@ -128,7 +128,7 @@ def _snapshot(table: ShardedTable, mine: Tensor, everyones: Tensor) -> Sync:
     rows = {"keys": keys[held], "weights": shard.read(keys[held])}
     found = shard.find(rows["keys"])
     if "state" in shard.planes:
-        state = allocate((len(found), shard.planes["state"].width), torch.float32)
+        state = allocate((len(found), shard.planes["state"].width), torch.float32, shard.device)
         rows["state"] = state.fill_(shard.view.initial_state)
         state[found >= 0] = shard.planes["state"].take(found[found >= 0])
     if "scores" in shard.planes:
@@ -187,6 +187,7 @@ def finish(tables: Sequence[ShardedTable]) -> None:
     syncs = {table: table.sync for table in tables if table.sync is not None}
     wait(list(syncs))
     for table, sync in syncs.items():
+        table.working.settle()
         table.sync, before = None, len(table.shard)
         table.shard.put({**sync.rows, "weights": _rounded(table, sync.rows["weights"])})
         table.key_counters.inserts += len(table.shard) - before
@@ -208,4 +209,5 @@ def _rounded(table: ShardedTable, rows: Tensor) -> Tensor:
     other = nearest.nextafter(torch.where(error < 0, -torch.inf, torch.inf).to(dtype))
     seed = (table.spec.row_seed + table.clock.steps) % 2**63
     noise = torch.rand(rows.shape, generator=torch.Generator().manual_seed(seed), device="cpu")
+    noise = noise.to(rows.device)  # drawn on the host, so that all devices round alike
     return other.where(noise * (other.float() - nearest.float()).abs() < error.abs(), nearest)

@@ -135,11 +135,18 @@ def _check_agreement(reports: list[_Report], stages: dict[object, list[int]], ti
                 raise table_error(name, "stages that share it must have equally many ranks")
 
 
+def _backends() -> str:
+    """gloo for the host, and for other devices what the default group has, such as NCCL."""
+    pairs = (pair.split(":") for pair in dist.get_backend_config().split(","))
+    others = [f"{device}:{name}" for device, name in pairs if device != "cpu" and name != "gloo"]
+    return ",".join(["cpu:gloo", *others]) if others else "gloo"
+
+
 def _channel(ranks: Ranks, timeout: timedelta) -> Channel | None:
     known = _channels.setdefault(dist.group.WORLD, {})
     if ranks not in known:
         count = 2 if len(ranks) > 1 else 0
-        groups = [dist.new_group(list(ranks), timeout, backend="gloo") for _ in range(count)]
+        groups = [dist.new_group(list(ranks), timeout, _backends()) for _ in range(count)]
         member = dist.get_rank() in ranks
         known[ranks] = Channel(ranks, ranks.index(dist.get_rank()), *groups) if member else None
     return known[ranks]

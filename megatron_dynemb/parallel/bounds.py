@@ -34,13 +34,17 @@ def reserve_capacity(table: ShardedTable) -> None:
         share = (limit or 0) / world
         rows = max(math.ceil(share * 17 / 16 + 6 * math.sqrt(share)), len(shard))
         needed = shard.bytes_for(rows - len(shard))
-        _check_room(table, needed, needed)
+        on_host = needed
+        if shard.device is not kernels.HOST:  # a GPU's allocator refuses what it does not have
+            on_host = max(rows - max(shard.weights.near_rows, len(shard)), 0) * shard.tier_bytes
+        _check_room(table, on_host, needed)
         shard.reserve(rows - len(shard))
         # Linux grants memory that it does not have, and kills the process that touches it.
         for pages in shard.planes.values():
             for page in pages.views(len(shard), rows):
-                _check_room(table, page.nbytes, needed)
-                page.zero_()
+                if shard.device is kernels.HOST:
+                    _check_room(table, page.nbytes, needed)
+                    page.zero_()
 
 
 def _check_room(table: ShardedTable, now: int, total: int) -> None:

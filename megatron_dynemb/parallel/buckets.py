@@ -90,7 +90,7 @@ def pack_buckets(
         leaving_WT = counts_WT * (i + 1) // buckets - skipped_WT
         arriving_WT = agreed.counts_WT * (i + 1) // buckets - agreed.counts_WT * i // buckets
         sent, expected = (leaving_WT * out_WT).sum(1).tolist(), (arriving_WT * in_T).sum(1).tolist()
-        message = allocate(sum(sent), torch.uint8)
+        message = allocate(sum(sent), torch.uint8, slots.order.device)
         starts_WT = slots.starts_WT + skipped_WT
         kernels.exchange.pack(slots.sets, narrow, starts_WT, leaving_WT, slots.order, message)
         yield Bucket(channel, tables, message, sent, expected, arriving_WT)

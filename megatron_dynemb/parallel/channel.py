@@ -3,6 +3,9 @@
 Every operation starts with a handshake of one fixed size. It carries which operation this is, an
 error flag and the sizes of what follows. So ranks that disagree, or of which one has failed, all
 raise, where they would otherwise hang or read each other's messages as their own.
+
+Handshakes and sums are on the host and go over gloo, so they never wait for a GPU. Other messages
+go over the backend for the device that they are on.
 """
 
 import zlib
@@ -17,6 +20,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_dynemb.errors import TableError
+from megatron_dynemb.kernels import HOST
 from megatron_dynemb.store import allocate
 
 if TYPE_CHECKING:
@@ -35,6 +39,7 @@ class Header(NamedTuple):
     evaluating: int = 0  # missing keys may read as zeros
     pooling: int = 0  # this rank would pool bags on their owners
     volume: int = 0  # how much this rank is about to send
+    column: int = 0  # of a table of the lookup: its device is the messages'
 
 
 class Agreement(NamedTuple):
@@ -46,6 +51,7 @@ class Agreement(NamedTuple):
     evaluating: bool
     pooling: bool
     joined: int  # ranks in `de.join`
+    column: int
 
 
 class Transfer(NamedTuple):
@@ -77,11 +83,16 @@ def _reporting_lost_ranks(what: str) -> Iterator[None]:
 def _summarise(counts_WT: Tensor, headers: list[Header], joined: int) -> Agreement:
     most = Header(*map(max, Header(), *headers)) if headers else Header()
     flags = bool(most.full), bool(most.evaluating), bool(most.pooling)
-    return Agreement(counts_WT, most.volume, *flags, joined)
+    return Agreement(counts_WT, most.volume, *flags, joined, most.column)
 
 
 def in_words(what: str, error: Exception) -> str:
     return str(error) if isinstance(error, TableError) else f"{what}: {error!r}"
+
+
+def on_device(what: str, device: torch.device) -> str:
+    """For an operation whose handshake names no table, though its messages are on their device."""
+    return what if device == HOST else f"{what} on {device.type}"
 
 
 def _tag(what: str) -> int:
@@ -131,13 +142,13 @@ class Channel:
         if self.size == 1:
             if error is not None:
                 raise TableError(error)
-            counts_WT = allocate((1, 0), torch.int64) if counts_WT is None else counts_WT
+            counts_WT = allocate((1, 0), torch.int64, HOST) if counts_WT is None else counts_WT
             return _summarise(counts_WT, [header], 0)
         # Two models may have tables of one name, and only the columns tell them apart.
-        tag = _tag(what if columns is None or all_columns else f"{what}{columns}")
+        tag = _tag(what if columns is None or all_columns else what + self._identify(columns))
         header = header._replace(tag=tag, failed=error is not None)
         fields = len(header)
-        mine = allocate((self.size, fields + self.num_columns), torch.int64).zero_()
+        mine = allocate((self.size, fields + self.num_columns), torch.int64, HOST).zero_()
         mine[:, :fields] = mine.new_tensor(header)
         if counts_WT is not None:
             mine[:, fields:][:, columns] = counts_WT
@@ -156,6 +167,10 @@ class Channel:
         )
         return _summarise(counts_WT.contiguous(), active, joined)
 
+    def _identify(self, columns: Sequence[int]) -> str:
+        """Ranks that have a table on different kinds of device would use different backends."""
+        return f"{columns}{[c for c in columns if c and self.tables[c].device is not HOST]}"
+
     def _explain(self, what: str, error: str | None) -> str:
         reports: list[Any] = [None] * self.size
         dist.all_gather_object(reports, (what, error), group=self._group)
@@ -171,7 +186,10 @@ class Channel:
             )
             return "; ".join(texts)
         if len(ranks_by_text) == 1:
-            return f"ranks disagree: all reached {what}, but in different models or copies"
+            return (
+                f"ranks disagree: all reached {what}, but in different models or copies, or with "
+                "a table on the CPU of some and on the GPU of others"
+            )
         return (
             "ranks disagree: "
             + "; ".join(f"{_name(ranks)} reached {text}" for text, ranks in ranks_by_text.items())
@@ -201,7 +219,7 @@ class Channel:
         if self.size == 1:
             return Transfer(message)
         shape = sum(expected), *message.shape[1:]
-        received = allocate(shape, message.dtype) if message.is_cpu else message.new_empty(shape)
+        received = allocate(shape, message.dtype, message.device)
         group = self.bulk_group if asynchronous else self._group
         with _reporting_lost_ranks(self._what):
             work = dist.all_to_all_single(received, message, expected, sent, group, asynchronous)
@@ -212,7 +230,7 @@ class Channel:
         if self.size == 1:
             return [items]
         mine_W1 = torch.full((self.size, 1), len(items), device="cpu")
-        sizes = self.agree(what, [0], mine_W1).counts_WT[:, 0].tolist()
+        sizes = self.agree(on_device(what, items.device), [0], mine_W1).counts_WT[:, 0].tolist()
         copies = torch.cat([items] * self.size)
         return list(self.all_to_all(copies, [len(items)] * self.size, sizes).received.split(sizes))
 

@@ -29,7 +29,7 @@ def point_at_whole_rows(
 ) -> Callable[[], None]:
     """Gives the slots room for whole rows. Call the result once the parts' answers have arrived."""
     dtype, spread = table.spec.storage.dtype, table.placement.spread
-    words = allocate((len(slots), working_set.row_words), torch.float32)
+    words = allocate((len(slots), working_set.row_words), torch.float32, table.device)
     working_set.buffers.append(words)
     count_11 = torch.tensor([[len(slots)]], device="cpu")
     kernels.exchange.point([working_set.view], count_11 * 0, count_11, slots, words)
@@ -53,7 +53,7 @@ def share_row_squares(table: ShardedTable, update: kernels.step.Update) -> Tenso
     if update.weight_decay:
         grads += update.weight_decay * table.shard.read(sums.keys[slots])
     parts = table.placement.channel.gather(describe("step", [table]), grads.square().sum(1))
-    means = allocate(len(sums), torch.float32)
+    means = allocate(len(sums), torch.float32, table.device)
     if len(sums):
         means[slots] = sum(parts[rank] for rank in table.placement.spread.ranks) / table.dim
     return means

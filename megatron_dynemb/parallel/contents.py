@@ -1,6 +1,6 @@
 """Takes out of a table, and puts back, all that must survive a restart.
 
-Files, state dicts and copies all go through here.
+Files, state dicts and copies all go through here. Records are on the host, wherever the table is.
 """
 
 import copy
@@ -42,8 +42,8 @@ def sources(table: ShardedTable, *, with_state: bool) -> dict[str, Source]:
     """The sections that the table has."""
     found = {}
     for section, shard in _shards(table).items():
-        names = [name for name in shard.planes if with_state or name != "state"]
-        found[section] = source_of(shard, names)
+        left_out = {"heat"} if with_state else {"heat", "state"}
+        found[section] = source_of(shard, [name for name in shard.planes if name not in left_out])
     if table.shard.changes is not None:
         keys, stamps = table.shard.changes.deleted()
         found["deleted"] = _source_in_memory({"keys": keys, "stamps": stamps})
@@ -61,8 +61,8 @@ def _source_in_memory(records: Records) -> Source:
 def source_of(shard: Shard, names: list[str]) -> Source:
     return Source(
         len(shard),
-        lambda rows: shard.take(rows, names),
-        lambda: shard.take(range(len(shard)), ["keys"])["keys"],
+        lambda rows: {name: plane.cpu() for name, plane in shard.take(rows, names).items()},
+        lambda: shard.take(range(len(shard)), ["keys"])["keys"].cpu(),
     )
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron_dynemb import kernels
-from megatron_dynemb.parallel import columns
+from megatron_dynemb.parallel import columns, streams
 from megatron_dynemb.parallel.channel import JOINED, Channel, Header, Transfer
 from megatron_dynemb.parallel.sharded_table import ShardedTable
 from megatron_dynemb.parallel.working_set import WorkingSet
@@ -47,20 +47,22 @@ class PoolingWanted(_StartOver):
 
 
 def request_rows(
-    channel: Channel, what: str, sets: dict[ShardedTable, WorkingSet], header: Header
+    channel: Channel,
+    what: str,
+    sets: dict[ShardedTable, WorkingSet],
+    routes: kernels.Routes | None,
+    header: Header,
 ) -> Request | None:
     """Sends the keys of new slots to their owners. Returns None if no rank needs a row."""
-    if channel.size == 1:
+    if routes is None:
         if header.full:
             raise WorkingSetFull
         return None
-    tables = sorted(sets, key=lambda table: table.placement.column)
-    views = [sets[table].view for table in tables]
-    with channel.sharing_errors(what):
-        most = sum(t.with_copies(v.size - v.routed) for t, v in zip(tables, views, strict=True))
-        asked_WT, order, keys = kernels.exchange.route_keys(views, most, channel.size)
+    tables, views = list(sets), [working_set.view for working_set in sets.values()]
+    asked_WT, order, keys = routes
     numbers = [table.placement.column for table in tables]
-    agreed = channel.agree(what, numbers, asked_WT, header._replace(volume=len(keys)))
+    header = header._replace(volume=len(keys), column=numbers[0])
+    agreed = channel.agree(what, numbers, asked_WT, header)
     if agreed.pooling:
         raise PoolingWanted(agreed.joined)
     if agreed.full:
@@ -124,15 +126,14 @@ def receive_rows(
         transfer.wait()
 
 
-def locate_own_rows(sets: list[WorkingSet], evaluating: bool = False) -> None:
-    """Points new slots that this rank owns into its shard, or at first rows. Sends nothing."""
+def copy_own_rows(sets: list[WorkingSet], copies: list[int], evaluating: bool = False) -> None:
+    """Gives a row to each new slot that this rank owns but cannot read in place. Sends nothing."""
     views = [working_set.view for working_set in sets]
-    absent = kernels.exchange.locate(views)
-    if any(absent):
-        words = sum(count * s.row_words for count, s in zip(absent, sets, strict=True))
-        buffer = allocate(words, torch.float32)
-        kernels.exchange.initialise(views, evaluating, buffer)
-        for count, working_set in zip(absent, sets, strict=True):
+    if any(copies):
+        words = sum(count * s.row_words for count, s in zip(copies, sets, strict=True))
+        buffer = allocate(words, torch.float32, sets[0].device)
+        kernels.exchange.initialise(views, copies, evaluating, buffer)
+        for count, working_set in zip(copies, sets, strict=True):
             working_set.buffers.append(buffer)
             working_set.buffered_rows += count
     for view in views:
@@ -147,12 +148,15 @@ def serve_until_all_join(channel: Channel) -> None:
         numbers = agreed.counts_WT.sum(0).nonzero()[:, 0]
         owed_WT = agreed.counts_WT[:, numbers].contiguous()
         nothing_WT = torch.zeros_like(owed_WT)
-        keys = _exchange_keys(channel, allocate(0, torch.int64), nothing_WT, owed_WT)
         tables = [channel.tables[number] for number in numbers.tolist()]
-        request = Request(
-            channel, tables, [], keys[:0], nothing_WT, owed_WT, keys, agreed.evaluating
-        )
-        _exchange_rows(request, asynchronous=False)
+        device = channel.tables[agreed.column].device  # this rank may be asked for nothing
+        with streams.on_its_own(device):
+            none = allocate(0, torch.int64, device)
+            keys = _exchange_keys(channel, none, nothing_WT, owed_WT)
+            request = Request(
+                channel, tables, [], none, nothing_WT, owed_WT, keys, agreed.evaluating
+            )
+            _exchange_rows(request, asynchronous=False)
 
 
 def _exchange_keys(channel: Channel, keys: Tensor, asked_WT: Tensor, owed_WT: Tensor) -> Tensor:
@@ -173,7 +177,7 @@ def _exchange_rows(request: Request, asynchronous: bool) -> Transfer:
     words_T = owed_WT.new_tensor([table.sums.row_words for table in tables])
     words_WT = owed_WT * words_T
     sent = words_WT.sum(1).tolist()
-    rows = allocate(sum(sent), torch.float32)
+    rows = allocate(sum(sent), torch.float32, request.owed_keys.device)
     shards = [table.shard.view for table in tables]
     kernels.exchange.serve(shards, request.evaluating, owed_WT, request.owed_keys, rows)
     for table, words in zip(

@@ -1,6 +1,7 @@
 """One lookup of any number of features: slots and rows in forward, local sums in backward."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -8,14 +9,14 @@ from torch import Tensor
 
 from megatron_dynemb import kernels
 from megatron_dynemb.errors import TableError, table_error
-from megatron_dynemb.parallel import fetch, gradients
+from megatron_dynemb.parallel import fetch, gradients, streams
 from megatron_dynemb.parallel.channel import Channel, Header
 from megatron_dynemb.parallel.sharded_table import ShardedTable
 from megatron_dynemb.parallel.working_set import WorkingSet
 
 
 class Query(NamedTuple):
-    """One feature's input. Tensors are contiguous, on the CPU, and int64 or float32."""
+    """One feature's input. Tensors are contiguous, on the table's device, and int64 or float32."""
 
     table: ShardedTable
     ids: Tensor
@@ -59,7 +60,7 @@ class Lookup:
         prefetch: bool = False,
         may_free: bool = True,
     ) -> None:
-        self._queries = queries
+        self._queries, self.device = queries, queries[0].table.device
         training = list(dict.fromkeys(query.table for query in queries if query.trains))
         bounded = bounded_tables(queries) if may_free else []
         evaluating = any(query.evaluating for query in queries)
@@ -67,23 +68,22 @@ class Lookup:
             full = any(table.is_full for table in bounded)
             header = Header(joinable=not prefetch, full=full, evaluating=evaluating)
             with channel.sharing_errors(what):
-                self._sets = self._choose_sets(training, keep_rows)
+                self._sets = _choose_sets(channel, queries, training, keep_rows)
                 sizes = [table.working.view.size for table in training]
+                # A lookup that trains nothing need not fetch what the step has fetched already.
+                borrowing = channel.size > 1 and not (keep_rows or evaluating)
                 # A full rank is about to start over, and must not grow first.
-                self._features = assign_slots(() if full else queries, self._sets)
-                if channel.size > 1 and not (keep_rows or evaluating):
-                    self._borrow_rows()
+                self._features, claim = claim_slots(
+                    () if full else queries, self._sets, channel.size, borrowing=borrowing
+                )
             try:
-                request = fetch.request_rows(channel, what, self._sets, header)
+                self._fetch(channel, what, claim, header, prefetch)
                 break
             except fetch.WorkingSetFull as signal:
                 if signal.joined:  # ranks that have left cannot take part
                     bounded = []
                 else:
                     free_working_sets(bounded)
-        if request is not None:
-            fetch.receive_rows(request, self._sets, asynchronous=prefetch)
-        fetch.locate_own_rows(list(self._sets.values()), evaluating)
 
         self._epochs = {table: table.epoch for table in self._sets}
         self._rows = [s.buffers for s in self._sets.values()] if keep_rows else None
@@ -92,22 +92,17 @@ class Lookup:
         if not prefetch:
             self._wait_for_rows()
 
-    def _choose_sets(
-        self, training: list[ShardedTable], keep_rows: bool
-    ) -> dict[ShardedTable, WorkingSet]:
-        sets = {table: table.working for table in training}
-        for query in self._queries:
-            table = query.table
-            if table not in sets:
-                table.scratch.clear()
-                sets[table] = WorkingSet(table.outline) if keep_rows else table.scratch
-        return sets
+    def __len__(self) -> int:
+        return len(self._queries)
 
-    def _borrow_rows(self) -> None:
-        """A lookup that trains nothing need not fetch what the step has fetched already."""
-        for table, working_set in self._sets.items():
-            if working_set is not table.working:
-                table.working.wait(kernels.exchange.borrow(working_set.view, table.working.view))
+    def _fetch(
+        self, channel: Channel, what: str, claim: kernels.Claim, header: Header, prefetch: bool
+    ) -> None:
+        sets = list(self._sets.values())
+        with streams.filling_aside(sets, channel.size, claim) if prefetch else nullcontext():
+            if request := fetch.request_rows(channel, what, self._sets, claim.routes, header):
+                fetch.receive_rows(request, self._sets, asynchronous=prefetch)
+            fetch.copy_own_rows(sets, claim.copies, bool(header.evaluating))
 
     def _wait_for_rows(self) -> None:
         for i, query in enumerate(self._queries):
@@ -174,30 +169,71 @@ def check_epochs(epochs: dict[ShardedTable, int]) -> None:
             )
 
 
-def check_offsets(
-    queries: Sequence[Query], sets: dict[ShardedTable, WorkingSet] | None = None
-) -> kernels.Features:
-    """Raises for the first bad offset. With `sets`, the result is ready to be assigned to them."""
-    features = kernels.Features()
+def in_message_order(tables: Iterable[ShardedTable]) -> list[ShardedTable]:
+    return sorted(set(tables), key=lambda table: table.placement.column)
+
+
+def _choose_sets(
+    channel: Channel, queries: Sequence[Query], training: list[ShardedTable], keep_rows: bool
+) -> dict[ShardedTable, WorkingSet]:
+    sets = {table: table.working for table in training}
     for query in queries:
-        working_set = query.table.scratch if sets is None else sets[query.table]
-        features.add(working_set.view, *query[1:9])  # from `ids` to `scores`
-    if bad := features.find_bad_offset():
-        raise _offset_error(queries[bad[0]], bad[1])
-    return features
+        table = query.table
+        if table not in sets:
+            table.scratch.clear()
+            sets[table] = WorkingSet(table.outline) if keep_rows else table.scratch
+    return sets if channel.size == 1 else {table: sets[table] for table in in_message_order(sets)}
 
 
-def assign_slots(
+def _features_of(
     queries: Sequence[Query], sets: dict[ShardedTable, WorkingSet]
 ) -> kernels.Features:
-    """Checks the offsets, then gives every id a slot in its table's set."""
-    features, new_slots = check_offsets(queries, sets), dict.fromkeys(sets, 0)
+    features = kernels.Features()
+    for query in queries:
+        features.add(sets[query.table].view, *query[1:9])  # from `ids` to `scores`
+    return features
+
+
+def check_offsets(queries: Sequence[Query]) -> None:
+    """Raises for the first bad offset."""
+    sets = {query.table: query.table.scratch for query in queries}
+    if bad := _features_of(queries, sets).find_bad_offset([s.view for s in sets.values()]):
+        raise _offset_error(queries[bad[0]], bad[1])
+
+
+def claim_slots(
+    queries: Sequence[Query],
+    sets: dict[ShardedTable, WorkingSet],
+    world: int = 1,
+    *,
+    borrowing: bool = False,
+    locating: bool = True,
+) -> tuple[kernels.Features, kernels.Claim]:
+    """Checks the offsets, gives every id a slot in its table's set, and finds the new slots' rows.
+
+    Args:
+        sets: With a `world` of several ranks, `in_message_order`.
+        borrowing: Other sets use the rows that their table's working set has.
+        locating: Rows that this rank owns are searched for in its shard.
+    """
+    features, new_slots = _features_of(queries, sets), dict.fromkeys(sets, 0)
     for query in queries:
         new_slots[query.table] += query.ids.numel()
+    most = 0
     for table, count in new_slots.items():
         sets[table].reserve(count)
-    features.assign()
-    return features
+        if world > 1:
+            most += table.with_copies(len(sets[table]) + count - sets[table].view.routed)
+    lenders = [t.working for t in sets if t.working is not sets[t]] if borrowing else []
+    for lender in lenders:
+        lender.settle()
+    parents = [table.working.view for table in sets] if lenders else []
+    claim = features.claim([s.view for s in sets.values()], parents, locating, world, most)
+    if claim.bad_offset is not None:
+        raise _offset_error(queries[claim.bad_offset[0]], claim.bad_offset[1])
+    for table, last_slot in zip(sets, claim.borrowed, strict=True) if lenders else ():
+        table.working.wait(last_slot)
+    return features, claim
 
 
 def input_error(table: ShardedTable, feature: str | None, problem: str) -> TableError:

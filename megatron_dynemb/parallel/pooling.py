@@ -8,8 +8,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from megatron_dynemb.kernels import HOST
 from megatron_dynemb.parallel import uneven
-from megatron_dynemb.parallel.channel import Channel, Header
+from megatron_dynemb.parallel.bags import Bags, Head, Reader
+from megatron_dynemb.parallel.channel import Channel, Header, on_device
 from megatron_dynemb.parallel.lookup import (
     Lookup,
     Query,
@@ -54,128 +56,81 @@ def wanted_tables(queries: Sequence[Query]) -> list[ShardedTable]:
 def vote(channel: Channel, what: str, queries: Sequence[Query]) -> list[bool]:
     """Which queries pool on the owner: those whose table any rank wants to. Collective."""
     columns = [table.placement.column for table in wanted_tables(queries)]
-    ones_WT = allocate((channel.size, len(columns)), torch.int64).fill_(1)
+    ones_WT = allocate((channel.size, len(columns)), torch.int64, HOST).fill_(1)
     votes = channel.agree(what, columns, ones_WT, all_columns=True).counts_WT.sum(0).tolist()
     return [can_pool(query) and votes[query.table.placement.column] > 0 for query in queries]
-
-
-class _Bags:
-    """One query's bags, cut by owner."""
-
-    def __init__(self, query: Query, world: int) -> None:
-        assert query.offsets is not None
-        self.query, bags = query, query.num_bags
-        ends = query.offsets.new_full((1,), query.ids.numel() if bags else 0)
-        bag_of_id = torch.repeat_interleave(torch.cat([query.offsets, ends])[: bags + 1].diff())
-        ids = query.ids.view(-1)[: len(bag_of_id)]
-        kept = torch.arange(len(ids), device="cpu")
-        if query.padding is not None:
-            kept = kept[ids != query.padding]
-        owners = query.table.placement.spread.owners(ids[kept])
-        cells = owners * bags + bag_of_id[kept]
-        self.lengths_WB = cells.bincount(minlength=world * bags).view(world, bags)
-        self._positions = kept[owners.argsort(stable=True)].split(self.lengths_WB.sum(1).tolist())
-
-    def words_for(self, rank: int) -> list[Tensor]:
-        """The message to a rank, as int64. Those that own nothing learn only the number of bags."""
-        query, positions = self.query, self._positions[rank]
-        extras = query.weights, query.scores
-        head = [query.num_bags, len(positions), query.counted, *(t is not None for t in extras)]
-        words = [positions.new_tensor(head)]
-        if rank in query.table.placement.spread.ranks:
-            words += [self.lengths_WB[rank], query.ids.view(-1)[positions]]
-            if query.weights is not None:
-                words.append(query.weights.detach().view(-1)[positions].view(torch.int32).long())
-            if query.scores is not None:
-                words.append(query.scores.view(-1)[positions])
-        return words
-
-
-class _Reader:
-    """Reads one rank's message back into queries."""
-
-    def __init__(self, words: Tensor) -> None:
-        self._words, self._at = words, 0
-
-    def _take(self, count: int) -> Tensor:
-        self._at += count
-        return self._words[self._at - count : self._at]
-
-    def query(self, like: Query, is_owner: bool) -> Query:
-        bags, count, counted, weighted, scored = self._take(5).tolist()
-        if not is_owner:
-            return like._replace(num_bags=bags)
-        lengths, ids = self._take(bags), self._take(count)
-        return like._replace(
-            ids=ids,
-            pooling="sum",
-            offsets=lengths.cumsum(0) - lengths,
-            num_bags=bags,
-            weights=self._take(count).int().view(torch.float32) if weighted else None,
-            padding=None,
-            counted=bool(counted),
-            scores=self._take(count) if scored else None,
-            split_over_tp=True,  # the rank that asked drops a repeated gradient
-        )
 
 
 class PooledLookup:
     """Has the methods of a `Lookup`. Making one and `pool` are collective over the shard group."""
 
     def __init__(self, channel: Channel, what: str, queries: Sequence[Query]) -> None:
-        self._channel, self._queries, ranks = channel, queries, range(channel.size)
+        self._channel, self._queries, self.device = channel, queries, queries[0].table.device
         what = f"{what}, pooling {[query.feature for query in queries]} on their owners"
         with channel.sharing_errors(what):
             check_offsets(queries)
-            cut = [_Bags(query, channel.size) for query in queries]
-            words = [[bags.words_for(rank) for bags in cut] for rank in ranks]
-        sent = [sum(len(tensor) for part in message for tensor in part) for message in words]
+            cut = [Bags(query, channel.size) for query in queries]
+            counts_QW = torch.stack([bags.lengths_WB.sum(1) for bags in cut]).tolist()
+            parts_QW = [bags.parts(counts) for bags, counts in zip(cut, counts_QW, strict=True)]
         bounded = bounded_tables(queries)
         header = Header(full=any(table.is_full for table in bounded))
-        agreed = channel.agree(what, [0], torch.tensor(sent, device="cpu")[:, None], header)
-        if agreed.full:
+        if channel.agree(on_device(what, self.device), header=header).full:
             free_working_sets(bounded)
-        expected = agreed.counts_WT[:, 0].tolist()
-        message = torch.cat([tensor for message in words for part in message for tensor in part])
-        readers = [
-            *map(_Reader, channel.all_to_all(message, sent, expected).received.split(expected))
-        ]
+        heads_QW, readers = self._exchange(parts_QW)
 
+        owned: list[Query] = []
         self._recordings: list[Recording] = []
         self._divisors: list[Tensor | None] = []
-        for i, (query, bags) in enumerate(zip(queries, cut, strict=True)):
-            table, owners = query.table, query.table.placement.spread.ranks
-            asked = [reader.query(query, channel.rank in owners) for reader in readers]
-            layout = uneven.Layout([each.num_bags for each in asked], owners)
-            local = None
+        for query, bags, heads in zip(queries, cut, heads_QW, strict=True):
+            owners = query.table.placement.spread.ranks
+            layout = uneven.Layout([head.bags for head in heads], owners)
+            self._recordings.append(Recording(layout, None, len(owned)))
             if channel.rank in owners:
-                # A set of its own if it trains nothing: the next query may take the scratch set.
-                local = Lookup(ALONE, what, asked, keep_rows=not query.trains, may_free=False)
-            self._recordings.append(Recording(layout, local))
+                owned += [reader.query(query, h) for reader, h in zip(readers, heads, strict=True)]
             sizes = bags.lengths_WB.sum(0).clamp(min=1)[:, None]
             self._divisors.append(sizes if query.pooling == "mean" else None)
-            others = [rank for rank in ranks if rank != channel.rank]
-            table.counters.bytes_sent += sum(t.nbytes for r in others for t in words[r][i])
+        self._local = Lookup(ALONE, what, owned, may_free=False) if owned else None
+        for query, recording in zip(queries, self._recordings, strict=True):
+            if channel.rank in recording.layout.members:
+                recording.lookup = self._local
             if query.trains:
-                table.recordings.append(self._recordings[-1])
-                table.finalized = False
+                query.table.recordings.append(recording)
+                query.table.finalized = False
         self._epochs = {query.table: query.table.epoch for query in queries}
 
+    def _exchange(
+        self, parts_QW: list[list[tuple[Head, list[Tensor]]]]
+    ) -> tuple[list[list[Head]], list[Reader]]:
+        """Heads go apart, on the host, so that reading them does not wait for a GPU."""
+        channel, ones = self._channel, [1] * self._channel.size
+        parts_WQ = list(zip(*parts_QW, strict=True))
+        mine = torch.tensor([[head for head, _ in parts] for parts in parts_WQ], device="cpu")
+        theirs = channel.all_to_all(mine, ones, ones).received.tolist()
+        heads_WQ = [[Head(*fields) for fields in heads] for heads in theirs]
+        sent = [sum(head.words for head, _ in parts) for parts in parts_WQ]
+        expected = [sum(head.words for head in heads) for heads in heads_WQ]
+        pieces = [piece for parts in parts_WQ for _, body in parts for piece in body]
+        received = channel.all_to_all(torch.cat(pieces), sent, expected).received
+        for query, parts in zip(self._queries, parts_QW, strict=True):
+            away = (head for rank, (head, _) in enumerate(parts) if rank != channel.rank)
+            query.table.counters.bytes_sent += sum(8 * (len(head) + head.words) for head in away)
+        return [*map(list, zip(*heads_WQ, strict=True))], [*map(Reader, received.split(expected))]
+
     def pool(self, outputs: Sequence[Tensor]) -> None:
-        parts = []
-        for query, (layout, local) in zip(self._queries, self._parts(), strict=True):
-            rows = 0 if local is None else sum(layout.rows)
-            parts.append(allocate((rows, query.table.dim), torch.float32))
-            if local is not None:
-                local.pool(parts[-1].split(list(layout.rows)))
-                remote = rows - layout.rows[self._channel.rank]
+        parts, targets = [], []
+        for query, recording in zip(self._queries, self._recordings, strict=True):
+            rows = [] if recording.lookup is None else list(recording.layout.rows)
+            parts.append(allocate((sum(rows), query.table.dim), torch.float32, self.device))
+            if rows:
+                targets += parts[-1].split(rows)
+                remote = sum(rows) - rows[self._channel.rank]
                 query.table.counters.bytes_sent += 4 * query.table.dim * remote
-        sums = uneven.reduce_scatter(self._channel, parts, [layout for layout, _ in self._parts()])
+        if self._local is not None:
+            self._local.pool(targets)
+        layouts = [recording.layout for recording in self._recordings]
+        sums = uneven.reduce_scatter(self._channel, parts, layouts)
         for output, total, divisor in zip(outputs, sums, self._divisors, strict=True):
             output.copy_(total if divisor is None else total / divisor)
-
-    def _parts(self) -> list[tuple[uneven.Layout, Lookup | None]]:
-        return [(recording.layout, recording.lookup) for recording in self._recordings]
 
     def check_open(self) -> None:
         check_epochs(self._epochs)

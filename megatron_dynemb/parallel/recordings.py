@@ -22,7 +22,9 @@ class Recording:
 
     layout: uneven.Layout
     lookup: "Lookup | None"
-    """On an owner, its part of each rank's bags."""
+    """On an owner, its part of each rank's bags, beside those of the other features."""
+    first: int
+    """The number of rank 0's bags among that lookup's features. The other ranks' follow."""
     grad: Tensor | None = None
     """Of this rank's own bags."""
 
@@ -42,7 +44,7 @@ def send(channel: Channel, what: str, tables: Sequence["ShardedTable"]) -> None:
     blocks, layouts = [], []
     for table, recording, flags in ready:
         grad, recording.grad = recording.grad, None
-        grad = allocate((0, table.dim), torch.float32) if grad is None else grad
+        grad = allocate((0, table.dim), torch.float32, table.device) if grad is None else grad
         blocks.append(grad.to(table.spec.exchange.dtype))
         rows, owners = recording.layout
         layouts.append(
@@ -51,7 +53,11 @@ def send(channel: Channel, what: str, tables: Sequence["ShardedTable"]) -> None:
         table.counters.bytes_sent += blocks[-1].nbytes * (len(owners) - (channel.rank in owners))
     bucket_bytes = tables[0].spec.exchange.bucket_bytes
     gathered = uneven.all_gather(channel, blocks, layouts, bucket_bytes=bucket_bytes)
+    by_lookup: dict[Lookup, dict[int, Tensor]] = {}
     for (_, recording, flags), layout, grads in zip(ready, layouts, gathered, strict=True):
         if recording.lookup is not None:
-            by_rank = zip(grads.float().split(list(layout.rows)), flags, strict=True)
-            recording.lookup.accumulate([grad if flag else None for grad, flag in by_rank])
+            by_rank = enumerate(grads.float().split(list(layout.rows)))
+            found = {recording.first + rank: grad for rank, grad in by_rank if flags[rank]}
+            by_lookup.setdefault(recording.lookup, {}).update(found)
+    for lookup, found in by_lookup.items():
+        lookup.accumulate([found.get(feature) for feature in range(len(lookup))])

@@ -69,7 +69,7 @@ def _set_state(table: ShardedTable, records: Records) -> Records:
 
 def duplicate(table: ShardedTable) -> ShardedTable:
     """The same rows on the same ranks, with no optimizer. Collective if the table is sharded."""
-    twin, bound = ShardedTable(table.spec), table.bound
+    twin, bound = ShardedTable(table.spec, table.device), table.bound
     twin.frozen, twin.all_reduce_hook = table.frozen, table.all_reduce_hook
 
     def fill() -> None:

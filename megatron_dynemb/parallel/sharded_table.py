@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -33,6 +34,7 @@ class Counters:
     evictions: int = 0
     refusals: int = 0
     forgotten_counts: int = 0
+    promotions: int = 0
     ids: int = 0
     distinct_ids: int = 0
     bytes_sent: int = 0
@@ -58,12 +60,13 @@ def _nothing() -> None:
 class ShardedTable:
     """State only: nothing here communicates."""
 
-    def __init__(self, spec: TableSpec) -> None:
+    def __init__(self, spec: TableSpec, device: torch.device = kernels.HOST) -> None:
         self.spec, self.name, self.dim = spec, spec.name, spec.dim
-        self.shard = Shard(spec)
+        self.device = kernels.canonical(device)
+        self.shard = Shard(spec, self.device)
         # The admission counters: a small table whose rows are counts, and which forgets by LRU.
         counts = TableSpec(name=spec.name, dim=1, eviction=LRU())
-        self.candidates = None if spec.admission is None else Shard(counts)
+        self.candidates = None if spec.admission is None else Shard(counts, self.device)
         self.clock = Clock()
         self.exports: list[Any] = []  # the tokens that deltas may start from
         self.bound: Placement | None = None
@@ -112,8 +115,22 @@ class ShardedTable:
         kernels.shard.set_spread(self.outline.view, rank, *spread)
         if spread.by_columns:
             # A rank that is no part still has a shard, which stays empty.
-            self.shard = Shard(self.spec, spread.columns(rank, self.dim) or range(1))
+            columns, widest = (
+                spread.columns(rank, self.dim) or range(1),
+                -(-self.dim // spread.size),
+            )
+            self.shard = Shard(self.spec, self.device, columns, widest)
             self._make_sets()
+
+    def move_to(self, device: torch.device) -> None:
+        """Takes the rows and their state along, and ends the working set."""
+        self.end_working_set()
+        device, shards = kernels.canonical(device), {self.shard, self.outline, self.candidates}
+        copies = {shard: shard.copy_to(device) for shard in shards if shard is not None}
+        self.drift = [log.to(device) for log in self.drift]
+        self.device, self.shard, self.outline = device, copies[self.shard], copies[self.outline]
+        self.candidates = None if self.candidates is None else copies[self.candidates]
+        self._make_sets()
 
     @property
     def key_counters(self) -> Counters:

@@ -43,9 +43,10 @@ def make_room(tables: Sequence[ShardedTable]) -> list[int]:
 
     def reserve(table: ShardedTable) -> None:
         table.check_nothing_lost()
+        table.working.settle()
         if new_rows[table]:
             # Slots point into the first page, which moves while it is small.
-            table.working.buffers += table.shard.weights.pages[:1]
+            table.working.buffers += table.shard.weights.movable
             table.shard.reserve(new_rows[table])
             if table.candidates is not None:
                 table.candidates.reserve(new_rows[table])
@@ -73,10 +74,19 @@ def take(tables: Sequence[ShardedTable], updates: Sequence[kernels.step.Update])
             table.key_counters.inserts += len(table.shard) - size
             table.key_counters.hits += count
             table.steps += 1
+            _keep_hot_rows_near(table)
             table.end_working_set()
         bounds.enforce([table for table in tables if not table.drift])
         averaging.after_step(tables)
     lookahead.start_next_step(tables)
+
+
+def _keep_hot_rows_near(table: ShardedTable) -> None:
+    if (tiers := table.shard.tiers) is not None:
+        rows, uses = table.sums.array("rows"), table.sums.array("uses")
+        slots = ((uses != 0) & (rows >= 0)).nonzero()[:, 0]
+        counted = (uses[slots] - 1).clamp_(min=1)
+        table.key_counters.promotions += tiers.note_step(rows[slots], counted, table.clock.steps)
 
 
 def skip(tables: Sequence[ShardedTable]) -> None:

@@ -1,11 +1,12 @@
 """The keys that a rank has met in one step, where their rows are, and their gradients."""
 
+from typing import Any, Protocol
+
 import torch
 from torch import Tensor
 
 from megatron_dynemb import kernels
 from megatron_dynemb.errors import table_error
-from megatron_dynemb.parallel.channel import Transfer
 from megatron_dynemb.store import Shard, allocate
 
 MAX_SLOTS = 2**31 - 1
@@ -13,6 +14,10 @@ _ABSENT, _UNKNOWN = -1, -3  # as in csrc/common
 _LAST_EPOCH = 2**32 - 1
 _SLOT_ARRAYS = ("keys", "rows", "addresses", "uses")
 _MAP_BYTES_PER_SLOT = 32
+
+
+class Arrival(Protocol):
+    def wait(self) -> Any: ...
 
 
 class WorkingSet:
@@ -23,16 +28,16 @@ class WorkingSet:
     """
 
     def __init__(self, shard: Shard, *, with_scores: bool = False) -> None:
-        self.name, self.dim = shard.name, shard.weights.width
+        self.name, self.dim, self.device = shard.name, shard.weights.width, shard.device
         self.row_words: int = shard.view.row_words()
         self._names = _SLOT_ARRAYS + ("scores",) * with_scores
-        self.view = kernels.exchange.new_view(shard.view)
+        self.view = kernels.SetView(shard.view)
         self.buffers: list[Tensor] = []
         self.buffered_rows = 0
-        self.arriving: list[tuple[int, Transfer]] = []  # with the first slot that waits for it
+        self.arriving: list[tuple[int, Arrival]] = []  # with the first slot that waits for it
         self._arrays: dict[str, Tensor] = {}
         self._capacity = self._gradient_capacity = 0
-        self._sums = allocate((0, self.dim), torch.float32)
+        self._sums = allocate((0, self.dim), torch.float32, self.device)
         self.reserve(64)
 
     def __len__(self) -> int:
@@ -62,8 +67,9 @@ class WorkingSet:
         if size + new_slots > MAX_SLOTS:
             raise table_error(self.name, f"a rank looks up at most {MAX_SLOTS:,} keys in a step")
         capacity = 1 << (size + new_slots - 1).bit_length()
-        entries = allocate((2 * capacity, 2), torch.int64).zero_()
-        arrays = {name: allocate(capacity, torch.int64) for name in self._names}
+        self.settle()
+        entries = allocate((2 * capacity, 2), torch.int64, self.device).zero_()
+        arrays = {name: allocate(capacity, torch.int64, self.device) for name in self._names}
         for name, array in arrays.items():
             if size:
                 array[:size] = self._arrays[name][:size]
@@ -77,7 +83,7 @@ class WorkingSet:
         self.reserve(new_slots)
         needed = self.view.size + new_slots
         if needed > self._gradient_capacity:
-            sums = allocate((needed + needed // 2, self.dim), torch.float32)
+            sums = allocate((needed + needed // 2, self.dim), torch.float32, self.device)
             used = min(self.view.size, self._gradient_capacity)
             sums[:used] = self._sums[:used]
             self._use_sums(sums)
@@ -93,6 +99,14 @@ class WorkingSet:
                 transfer.wait()
         self.arriving = [entry for entry in self.arriving if entry[0] > last_slot]
 
+    def settle(self) -> None:
+        """Must precede a change to the slots' arrays or the shard, which a side stream may use.
+
+        It only orders streams: the host does not wait.
+        """
+        if self.arriving and self.device is not kernels.HOST:
+            self.wait()
+
     def gradient(self) -> tuple[Tensor, Tensor]:
         """The touched keys in ascending order, and a copy of their sums."""
         slots = self.array("uses").nonzero()[:, 0]
@@ -105,7 +119,7 @@ class WorkingSet:
     def forget_row_numbers(self) -> None:
         """The shard has changed in mid-step, so its rows must be found again."""
         rows = self.array("rows")
-        rows[rows >= _ABSENT] = _UNKNOWN
+        rows.masked_fill_(rows >= _ABSENT, _UNKNOWN)
         self.view.located = 0
 
     def scale_gradients(self, factor: float) -> None:
@@ -129,4 +143,4 @@ class WorkingSet:
         self.wait()
         self.buffers, self.buffered_rows = [], 0
         successor._use_sums(self._sums)
-        self._use_sums(allocate((0, self.dim), torch.float32))
+        self._use_sums(allocate((0, self.dim), torch.float32, self.device))

@@ -12,12 +12,13 @@ class ChangeLog:
     """Each export ends a generation. Every row is stamped with the one that last changed it.
 
     A stamp is twice the generation, plus 1 if the row was made in it. No export has such a row, so
-    its deletion is not logged, and a generation logs at most the rows that it began with.
+    its deletion is not logged, and a generation logs at most the rows that it began with. What the
+    log returns is on the host.
     """
 
     def __init__(self, view: kernels.ShardView, stamps: Pages) -> None:
         self._view, self._stamps = view, stamps
-        self._deleted = [allocate((0, 2), torch.int64)]  # of (key, generation)
+        self._deleted = [allocate((0, 2), torch.int64, kernels.HOST)]  # of (key, generation)
 
     @property
     def generation(self) -> int:
@@ -37,7 +38,7 @@ class ChangeLog:
     def changed_since(self, generation: int, rows: range) -> Tensor:
         """The numbers of those rows that were written or updated in `generation` or later."""
         stamps = self._stamps.take(rows)[:, 0]
-        return (stamps >= 2 * generation).nonzero()[:, 0] + rows.start
+        return (stamps >= 2 * generation).nonzero()[:, 0].cpu() + rows.start
 
     def note_erasing(self, keys_N: Tensor, rows_N: Tensor) -> None:
         exported = keys_N[self._stamps.take(rows_N)[:, 0] != 2 * self.generation + 1]
@@ -45,7 +46,7 @@ class ChangeLog:
 
     def add_deleted(self, keys_N: Tensor, generations_N: Tensor) -> None:
         if len(keys_N):
-            self._deleted.append(torch.stack([keys_N, generations_N.long()], 1))
+            self._deleted.append(torch.stack([keys_N, generations_N.long()], 1).cpu())
 
     def deleted(self) -> tuple[Tensor, Tensor]:
         """Erased and evicted keys, and when they went. A key may have come back since."""

@@ -13,24 +13,36 @@ _HUGE_PAGE_BYTES = 2 << 20
 _MAPPED_BYTES = 1 << 20
 
 
-def allocate(size: int | tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Uninitialised host memory, on huge pages where it is large: rows are read at random."""
+def allocate(size: int | tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Uninitialised memory. Large host blocks get huge pages, since rows are read at random."""
     # An inference tensor could not be written to once training resumes.
     with torch.inference_mode(False):
-        memory = torch.empty(size, dtype=dtype, device="cpu")
-    if memory.nbytes >= _HUGE_PAGE_BYTES:
+        memory = torch.empty(size, dtype=dtype, device=device)
+    if memory.nbytes >= _HUGE_PAGE_BYTES and memory.is_cpu:
         kernels.shard.advise_huge_pages(memory)
     return memory
 
 
-def allocate_for_table(size: tuple[int, int], dtype: torch.dtype) -> Tensor:
-    """As `allocate`, but large blocks go back to the system when they are freed.
+def allocate_pinned(size: tuple[int, int], dtype: torch.dtype) -> Tensor:
+    """Host memory that a GPU's kernels read and write in place, by the same address."""
+    with torch.inference_mode(False):
+        return torch.empty(size, dtype=dtype, device="cpu", pin_memory=True)
+
+
+def wait_for_device(device: torch.device) -> None:
+    """Must precede the host's use of pinned memory, and its freeing: torch sees no kernel's use."""
+    if device != kernels.HOST:
+        torch.get_device_module(device).synchronize(device)
+
+
+def allocate_for_table(size: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """As `allocate`, but large blocks of the host go back to the system when they are freed.
 
     malloc would keep the pages and indexes that a growing table has outgrown.
     """
     length = size[0] * size[1] * dtype.itemsize
-    if length < _MAPPED_BYTES:
-        return allocate(size, dtype)
+    if length < _MAPPED_BYTES or device != kernels.HOST:
+        return allocate(size, dtype, device)
     try:
         mapping = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
     except OSError as error:

@@ -1,79 +1,137 @@
 """An array of rows that grows without being copied."""
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from megatron_dynemb import kernels
-from megatron_dynemb.store.memory import allocate, allocate_for_table
+from megatron_dynemb.store.memory import (
+    allocate,
+    allocate_for_table,
+    allocate_pinned,
+    wait_for_device,
+)
 
 PAGE_BYTES = 32 << 20
+UNLIMITED = 2**63 - 1
 _FIRST_ROWS = 64
 
 
 class Pages:
     """Rows of `width` elements, in pages of a power of two of rows.
 
-    The first page starts small and doubles, so a small table stays small. Only that moves rows.
+    The first `near_rows` are in the device's memory, and the rest in the host's. In each of the
+    two, the first page starts small and doubles, so a small table stays small. Only that copies.
     """
 
-    def __init__(self, width: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, width: int, dtype: torch.dtype, device: torch.device, near_rows: int = UNLIMITED
+    ) -> None:
         self.width, self.dtype, self.row_bytes = width, dtype, width * dtype.itemsize
-        self.capacity = 0
-        self.pages: list[Tensor] = []
-        self._addresses = allocate(0, torch.int64)
+        self.device, self.near_rows, self.capacity = device, near_rows, 0
+        self._near: list[Tensor] = []
+        self._far: list[Tensor] = []
+        self._addresses = allocate(0, torch.int64, device)
         self._shift = max(PAGE_BYTES // max(self.row_bytes, 1), 1).bit_length() - 1
         self._page_rows = 1 << self._shift
         self._view: Any = None
+        if near_rows != UNLIMITED:
+            weakref.finalize(self, _release, device, self._far).atexit = False
 
     def show_in(self, view: Any) -> None:
         """Keeps the kernels' view of these pages up to date from now on."""
         self._view = view
-        view.pages, view.shift, view.row_bytes = (
-            self._addresses.data_ptr(),
-            self._shift,
-            self.row_bytes,
-        )
+        view.pages, view.shift = self._addresses.data_ptr(), self._shift
+        view.row_bytes, view.near_rows = self.row_bytes, self.near_rows
+        view.gap = -self.near_rows % self._page_rows
 
     @property
     def nbytes(self) -> int:
         return self.capacity * self.row_bytes
 
+    @property
+    def movable(self) -> list[Tensor]:
+        """The pages that `reserve` may replace."""
+        return self._near[:1] + self._far[:1]
+
     def reserve(self, rows: int) -> None:
         """Makes room for `rows` rows. If that fails, nothing has changed."""
         if rows <= self.capacity or self.width == 0:
             return
-        pages = list(self.pages)
-        if self.capacity < self._page_rows:
-            wanted = 1 << (max(rows, _FIRST_ROWS) - 1).bit_length()
-            pages = [allocate_for_table((min(wanted, self._page_rows), self.width), self.dtype)]
-            if self.pages:
-                pages[0][: self.capacity] = self.pages[0]
-        while len(pages) * self._page_rows < rows:
-            pages.append(allocate_for_table((self._page_rows, self.width), self.dtype))
-        self._addresses = torch.tensor([page.data_ptr() for page in pages], device="cpu")
-        self.pages, self.capacity = pages, sum(map(len, pages))
+        near = self._grown(self._near, rows, self.near_rows, self._near_page)
+        far = self._grown(self._far, rows - self.near_rows, UNLIMITED, self._far_page)
+        with torch.inference_mode(False):
+            self._addresses = torch.tensor([p.data_ptr() for p in near + far], device=self.device)
+        self._near[:], self._far[:], self.capacity = near, far, sum(map(len, near + far))
         if self._view is not None:
             self.show_in(self._view)
 
+    def _grown(
+        self, old: list[Tensor], rows: int, limit: int, new_page: Callable[[int], Tensor]
+    ) -> list[Tensor]:
+        pages, rows, room = list(old), min(rows, limit), sum(map(len, old))
+        if room < min(rows, self._page_rows):
+            doubled = 1 << (max(rows, _FIRST_ROWS) - 1).bit_length()
+            pages = [new_page(min(doubled, self._page_rows, limit))]
+            if old:
+                self._settle(old[0])
+                pages[0][:room] = old[0]
+            room = len(pages[0])
+        while room < rows:
+            pages.append(new_page(min(self._page_rows, limit - room)))
+            room += len(pages[-1])
+        return pages
+
+    def _near_page(self, rows: int) -> Tensor:
+        return allocate_for_table((rows, self.width), self.dtype, self.device)
+
+    def _far_page(self, rows: int) -> Tensor:
+        if self.device == kernels.HOST:
+            return self._near_page(rows)
+        return allocate_pinned((rows, self.width), self.dtype)
+
+    def _settle(self, page: Tensor) -> None:
+        if page.is_cpu:
+            wait_for_device(self.device)
+
     def views(self, begin: int, end: int) -> Iterator[Tensor]:
-        """Rows `begin` to `end - 1`, as a view of each page that holds some."""
+        """Rows `begin` to `end - 1`, as a view of each page that holds some, wherever that is."""
         while begin < end and self.width:
-            page, within = divmod(begin, self._page_rows)
-            view = self.pages[page][within : within + end - begin]
+            far = begin >= self.near_rows
+            page, within = divmod(begin - self.near_rows * far, self._page_rows)
+            view = (self._far if far else self._near)[page][within : within + end - begin]
+            self._settle(view)
             yield view
             begin += len(view)
 
     def take(self, rows: range | Tensor) -> Tensor:
-        """A copy of rows that are in use."""
-        out = allocate((len(rows), self.width), self.dtype)
+        """A copy, on the device, of rows that are in use."""
+        out = allocate((len(rows), self.width), self.dtype, self.device)
         if isinstance(rows, Tensor):
-            kernels.shard.gather(self._view, rows.contiguous(), out)
+            kernels.shard.gather(self._view, rows.to(self.device).contiguous(), out)
+        elif rows and rows.stop > self.near_rows:
+            kernels.shard.gather(
+                self._view, torch.arange(rows[0], rows.stop, device=out.device), out
+            )
         elif rows:
             torch.cat(list(self.views(rows.start, rows.stop)), out=out)
         return out
 
     def put(self, rows_N: Tensor, values: Tensor) -> None:
-        kernels.shard.scatter(self._view, rows_N, values)
+        kernels.shard.scatter(self._view, rows_N.to(self.device), values.to(self.device))
+
+    def copy_from(self, source: "Pages", rows: int) -> None:
+        """Fills the first `rows` rows, a page at a time."""
+        self.reserve(rows)
+        done = 0
+        for view in self.views(0, rows):
+            view.copy_(source.take(range(done, done + len(view))))
+            done += len(view)
+
+
+def _release(device: torch.device, far: list[Tensor]) -> None:
+    if far:
+        wait_for_device(device)

@@ -7,39 +7,57 @@ import torch
 from torch import Tensor
 
 from megatron_dynemb import kernels
-from megatron_dynemb.config import TableSpec
+from megatron_dynemb.config import OptimizerRule, TableSpec
 from megatron_dynemb.errors import table_error
 from megatron_dynemb.store.changes import ChangeLog
 from megatron_dynemb.store.memory import allocate, allocate_for_table
-from megatron_dynemb.store.pages import Pages
+from megatron_dynemb.store.pages import UNLIMITED, Pages
+from megatron_dynemb.store.tiers import Tiers
 
 MAX_ROWS = 2**32 - 1  # the index keeps row numbers in 32 bits
 _MAX_LOAD = 0.75
 _INDEX_GROWTH = 1.5
 _ROWS_PER_QUEUE_ENTRY = 12
-_SCALARS = ("keys", "scores", "stamps")
+_SCALARS = ("keys", "scores", "stamps", "heat")
 
 
 class Shard:
     """Rows 0 to `len(shard) - 1`, and an index from key to row. It sends nothing.
 
     A row has an entry in each of `planes`: "keys", "weights", and where the table needs them the
-    optimizer's "state", the "scores" of eviction and the "stamps" of delta exports.
+    optimizer's "state", the "scores" of eviction, the "stamps" of delta exports and the "heat" of
+    tiers. Methods take tensors on any device.
+
+    Args:
+        columns: Those that it has of each row, if not all.
+        widest: The most columns that any shard of the table has.
     """
 
-    def __init__(self, spec: TableSpec, columns: range | None = None) -> None:
-        dim = spec.dim if columns is None else len(columns)
-        self.name, self._dtype = spec.name, spec.storage.dtype
-        self.view = kernels.shard.new_view(dim, self._dtype, spec.row_seed, spec.init._curve())
-        self.view.first_column = 0 if columns is None else columns.start
+    def __init__(
+        self,
+        spec: TableSpec,
+        device: torch.device,
+        columns: range | None = None,
+        widest: int | None = None,
+    ) -> None:
+        self._spec, self._columns, self._widest = spec, columns or range(spec.dim), widest
+        self.name, self.device, self._dtype = spec.name, device, spec.storage.dtype
+        dim, seed, curve = len(self._columns), spec.row_seed, spec.init._curve()
+        self.view = kernels.shard.new_view(spec.name, device, dim, self._dtype, seed, curve)
+        self.view.first_column = self._columns.start
         self.view.zeros_if_missing = spec.missing == "zeros"
         self.planes: dict[str, Pages] = {}
         self.changes: ChangeLog | None = None
-        self._queue = allocate((0, 2), torch.int64)
+        self.tiers: Tiers | None = None
+        self._rule: OptimizerRule | None = None
+        self._queue = allocate((0, 2), torch.int64, device)
         self._add_plane("keys", 1, torch.int64, 0)
-        self._add_plane("weights", dim, self._dtype, 0)
+        self._show("weights", Pages(dim, self._dtype, device, self._near_rows(None)))
         if spec.eviction is not None:
             self._add_plane("scores", 1, torch.int64, 0)
+        if spec.storage.device_bytes:
+            self._add_plane("heat", 1, torch.int64, 0)
+            self.tiers = Tiers(self.view, self.planes["heat"])
         self._rebuild_index(8)
 
     def __len__(self) -> int:
@@ -59,21 +77,65 @@ class Shard:
         planes = sum(pages.nbytes for pages in self.planes.values())
         return self._buckets.nbytes + self._queue.nbytes + planes + log
 
-    def _add_plane(self, name: str, width: int, dtype: torch.dtype, value: float) -> None:
-        """The kernels see the plane only once it is whole, so a failure changes nothing."""
-        pages = Pages(width, dtype)
+    @property
+    def far_rows(self) -> int:
+        """How many rows are past the budget of the device's memory."""
+        return max(len(self) - self.weights.near_rows, 0)
+
+    @property
+    def tier_bytes(self) -> int:
+        """What a row keeps in host memory when it is past that budget."""
+        return sum(self.planes[name].row_bytes for name in {"weights", "state"} & {*self.planes})
+
+    def _near_rows(self, rule: OptimizerRule | None) -> int:
+        """By the widest shard, so that the parts of a column-wise table keep one order of rows."""
+        budget, dim = self._spec.storage.device_bytes, self._widest or len(self._columns)
+        state = 0 if rule is None else rule._state(dim)[0]
+        return UNLIMITED if budget is None else budget // (dim * self._dtype.itemsize + 4 * state)
+
+    def _filled(self, width: int, dtype: torch.dtype, value: float, near_rows: int) -> Pages:
+        pages = Pages(width, dtype, self.device, near_rows)
         pages.reserve(len(self))
         for page in pages.views(0, len(self)):
             page.fill_(value)
+        return pages
+
+    def _show(self, name: str, pages: Pages) -> None:
+        """The kernels see a plane only once it is whole, so a failure changes nothing."""
         pages.show_in(getattr(self.view, name))
         self.planes[name] = pages
-        if not width:
+        if not pages.width:
             del self.planes[name]
 
-    def reset_state(self, width: int, value: float) -> None:
-        """Gives every row, present and future, `width` floats of fresh optimizer state."""
-        self._add_plane("state", width, torch.float32, value)
-        self.view.initial_state = value
+    def _add_plane(self, name: str, width: int, dtype: torch.dtype, value: float) -> None:
+        self._show(name, self._filled(width, dtype, value, UNLIMITED))
+
+    def reset_state(self, rule: OptimizerRule) -> None:
+        """Gives every row, present and future, fresh state. Under a budget, that moves rows."""
+        weights, near_rows = self.weights, self._near_rows(rule)
+        width, value = rule._state(weights.width)
+        if near_rows != weights.near_rows:
+            weights = Pages(weights.width, self._dtype, self.device, near_rows)
+            weights.copy_from(self.weights, len(self))
+        self._show("state", self._filled(width, torch.float32, value, near_rows))
+        self._show("weights", weights)
+        self.view.initial_state, self._rule = value, rule
+
+    def copy_to(self, device: torch.device) -> "Shard":
+        """The same rows in the same order, with their state and changes."""
+        twin = Shard(self._spec, device, self._columns, self._widest)
+        twin.view.spread = self.view.spread
+        if self._rule is not None:
+            twin.reset_state(self._rule)
+        if self.changes is not None:
+            twin.track_changes().add_deleted(*self.changes.deleted())
+            twin.view.generation = self.view.generation
+        twin.reserve(self._index_rows if self._spec.storage.reserve else len(self))
+        for name, pages in self.planes.items():
+            twin.planes[name].copy_from(pages, len(self))
+        twin.view.size = len(self)
+        kernels.shard.reindex(twin.view)
+        return twin
 
     def track_changes(self) -> ChangeLog:
         """From now on, stamps rows and logs deletions."""
@@ -103,15 +165,15 @@ class Shard:
 
     def _rebuild_index(self, rows: int) -> None:
         if "scores" in self.planes:
-            self._queue = allocate_for_table(
-                (max(rows // _ROWS_PER_QUEUE_ENTRY, 64), 2), torch.int64
-            )
+            entries = max(rows // _ROWS_PER_QUEUE_ENTRY, 64)
+            self._queue = allocate_for_table((entries, 2), torch.int64, self.device)
             queue = self.view.queue
             queue.heap, queue.capacity = self._queue.data_ptr(), len(self._queue)
             queue.size, queue.filled = 0, False
         count = math.ceil(rows / (_MAX_LOAD * kernels.shard.BUCKET_LANES))
         # The old index is freed before the new one is touched: the keys' pages are the source.
-        self._buckets = allocate_for_table((count, kernels.shard.BUCKET_BYTES), torch.uint8)
+        size = count, kernels.shard.BUCKET_BYTES
+        self._buckets = allocate_for_table(size, torch.uint8, self.device)
         self.view.index.buckets = self._buckets.data_ptr()
         self.view.index.num_buckets = count
         self._index_rows = rows
@@ -119,21 +181,24 @@ class Shard:
         kernels.shard.reindex(self.view)
 
     def find(self, keys_N: Tensor) -> Tensor:
-        """Each key's row number, or -1."""
-        return kernels.shard.find(self.view, keys_N.contiguous())
+        """Each key's row number, or -1, on the keys' device."""
+        return kernels.shard.find(self.view, self._here(keys_N)).to(keys_N.device)
+
+    def _here(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device).contiguous()
 
     def read(self, keys_N: Tensor) -> Tensor:
         """The keys' stored or first rows, in float32."""
-        words = allocate((len(keys_N), self.view.row_words()), torch.float32)
-        count_11 = keys_N.new_tensor([[len(keys_N)]])
-        kernels.exchange.serve([self.view], False, count_11, keys_N.contiguous(), words)
+        words = allocate((len(keys_N), self.view.row_words()), torch.float32, self.device)
+        count_11 = torch.tensor([[len(keys_N)]], device="cpu")
+        kernels.exchange.serve([self.view], False, count_11, self._here(keys_N), words)
         return words.view(self._dtype)[:, : self.weights.width].float().contiguous()
 
     def reserve_for(self, keys_N: Tensor) -> None:
         self.reserve(int((self.find(keys_N) < 0).sum()))
 
     def take(self, rows: range | Tensor, names: Iterable[str] | None = None) -> dict[str, Tensor]:
-        """Copies of the rows' entries, by plane."""
+        """Copies of the rows' entries, by plane, on the shard's device."""
         copies = {name: self.planes[name].take(rows) for name in names or self.planes}
         return {name: copy[:, 0] if name in _SCALARS else copy for name, copy in copies.items()}
 
@@ -143,10 +208,10 @@ class Shard:
         In a plane that is left out, a stored key keeps its entry, and a new one gets fresh state
         and `new_score`.
         """
-        keys_N, first_new = records["keys"].contiguous(), len(self)
+        keys_N, first_new = self._here(records["keys"]), len(self)
         values = {
             name: records[name]
-            .to(self.planes[name].dtype)
+            .to(self.device, self.planes[name].dtype)
             .reshape(len(keys_N), self.planes[name].width)
             .contiguous()
             for name in {*records, "weights"} - {"keys"}
@@ -158,17 +223,18 @@ class Shard:
         if "scores" in values:
             self.set_scores(rows_N, self.planes["scores"].take(rows_N)[:, 0])
         elif "scores" in self.planes:
-            new_rows = torch.arange(first_new, len(self), device="cpu")
+            new_rows = torch.arange(first_new, len(self), device=self.device)
             self.set_scores(new_rows, torch.full_like(new_rows, new_score))
 
     def set_scores(self, rows_N: Tensor, scores_N: Tensor) -> None:
-        kernels.shard.set_scores(self.view, rows_N.contiguous(), scores_N.contiguous())
+        kernels.shard.set_scores(self.view, self._here(rows_N), self._here(scores_N))
 
     def erase(self, keys_N: Tensor) -> None:
+        keys_N = self._here(keys_N)
         if self.changes is not None:
             rows_N = self.find(keys_N)
             self.changes.note_erasing(keys_N[rows_N >= 0], rows_N[rows_N >= 0])
-        kernels.shard.erase(self.view, keys_N.contiguous())
+        kernels.shard.erase(self.view, keys_N)
 
     def clear(self) -> None:
         """Forgets all rows and all changes, and keeps the memory."""

@@ -135,8 +135,9 @@ def _out_of_memory_on_the_last_rank(operation):
         optimizer.step if operation == "step" else lambda: table.write(keys, -torch.ones(3000, 4))
     )
 
-    def greedy(size, dtype):  # the real allocator refuses, after the keys' pages have grown
-        return memory.allocate_for_table((2**50, 1) if dtype == torch.float32 else size, dtype)
+    def greedy(size, dtype, device):  # the real allocator refuses, after the keys' pages have grown
+        size = (2**50, 1) if dtype == torch.float32 else size
+        return memory.allocate_for_table(size, dtype, device)
 
     with pytest.MonkeyPatch.context() as patch:
         if dist.get_rank() == dist.get_world_size() - 1:

@@ -155,8 +155,8 @@ def _no_memory_for_arriving_gradients():
     keys = torch.arange(1000 * dist.get_rank())
     embedding(keys).sum().backward()
 
-    def greedy(size, dtype):
-        return memory.allocate(2**60, dtype)
+    def greedy(size, dtype, device):
+        return memory.allocate(2**60, dtype, device)
 
     with pytest.MonkeyPatch.context() as patch:
         if dist.get_rank() == 0:

@@ -1,51 +1,11 @@
-// The Python face of the kernels. Memory arrives as addresses, so that no torch header is needed
-// and one build serves every torch version. Kernels run without the GIL.
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/vector.h>
-
-#include <type_traits>
-
+// The module `_native`: the CPU kernels, and the views that the kernels of both back ends take.
+#include "bindings/kernels.h"
 #include "cpu/kernels.h"
 #include "cpu/launch.h"
 
-namespace nb = nanobind;
 using namespace dynemb;
 
 namespace {
-
-// How a kernel's parameter is passed from Python: a pointer as an integer, the rest as it is.
-template <class T, class = void>
-struct Parameter {
-  using Passed = T;
-  static T convert(T value) { return value; }
-};
-
-template <class T>
-struct Parameter<T*> {
-  using Passed = uintptr_t;
-  static T* convert(uintptr_t address) { return reinterpret_cast<T*>(address); }
-};
-
-template <class T>
-struct Parameter<const std::vector<T*>&, std::enable_if_t<std::is_arithmetic_v<T>>> {
-  using Passed = const std::vector<uintptr_t>&;
-  static std::vector<T*> convert(Passed addresses) {
-    std::vector<T*> pointers;
-    for (uintptr_t address : addresses) pointers.push_back(reinterpret_cast<T*>(address));
-    return pointers;
-  }
-};
-
-template <class Result, class... Args>
-void def_kernel(nb::module_& m, const char* name, Result (*kernel)(Args...)) {
-  m.def(
-      name,
-      [kernel](typename Parameter<Args>::Passed... args) {
-        return kernel(Parameter<Args>::convert(args)...);
-      },
-      nb::call_guard<nb::gil_scoped_release>());
-}
 
 template <class Class, class T>
 void def_address(nb::class_<Class>& cls, const char* name, T* Class::* field) {
@@ -91,7 +51,10 @@ void bind_views(nb::module_& m) {
   m.attr("BUCKET_BYTES") = sizeof(Bucket);
 
   nb::class_<Pages> pages(m, "Pages");
-  pages.def_rw("shift", &Pages::shift).def_rw("row_bytes", &Pages::row_bytes);
+  pages.def_rw("shift", &Pages::shift)
+      .def_rw("row_bytes", &Pages::row_bytes)
+      .def_rw("near_rows", &Pages::near_rows)
+      .def_rw("gap", &Pages::gap);
   def_address(pages, "pages", &Pages::pages);
 
   nb::class_<Queue> queue(m, "Queue");
@@ -115,6 +78,7 @@ void bind_views(nb::module_& m) {
       .def_rw("state", &Shard::state)
       .def_rw("scores", &Shard::scores)
       .def_rw("stamps", &Shard::stamps)
+      .def_rw("heat", &Shard::heat)
       .def_rw("dtype", &Shard::dtype)
       .def_rw("zeros_if_missing", &Shard::zeros_if_missing)
       .def_rw("generation", &Shard::generation)
@@ -138,19 +102,23 @@ void bind_views(nb::module_& m) {
   def_address(set, "mean_squares", &WorkingSet::mean_squares);
   def_address(set, "sums", &WorkingSet::sums);
 
-  nb::class_<cpu::Features>(m, "Features")
+  nb::class_<Claim>(m, "Claim")
+      .def_ro("bad_offset", &Claim::bad_offset)
+      .def_ro("copies", &Claim::copies)
+      .def_ro("borrowed", &Claim::borrowed);
+
+  nb::class_<Features>(m, "Features")
       .def(nb::init<>())
-      .def(
-          "add",
-          [](cpu::Features& features, WorkingSet* set, Pooling pooling, uintptr_t ids,
-             int64_t num_ids, uintptr_t offsets, int64_t num_offsets, int64_t num_bags,
-             uintptr_t weights, bool has_padding, int64_t padding, bool counted, uintptr_t scores) {
-            features.push_back({set, pooling, reinterpret_cast<const int64_t*>(ids), num_ids,
-                                reinterpret_cast<const int64_t*>(offsets), num_offsets, num_bags,
-                                has_padding, padding, reinterpret_cast<const float*>(weights),
-                                counted, reinterpret_cast<const int64_t*>(scores)});
-          })
-      .def("last_slot", [](const cpu::Features& f, size_t i) { return f.at(i).last_slot; });
+      .def("add",
+           [](Features& features, WorkingSet* set, Pooling pooling, uintptr_t ids, int64_t num_ids,
+              uintptr_t offsets, int64_t num_offsets, int64_t num_bags, uintptr_t weights,
+              bool has_padding, int64_t padding, bool counted, uintptr_t scores) {
+             features.push_back({set, pooling, reinterpret_cast<const int64_t*>(ids), num_ids,
+                                 reinterpret_cast<const int64_t*>(offsets), num_offsets, num_bags,
+                                 has_padding, padding, reinterpret_cast<const float*>(weights),
+                                 counted, reinterpret_cast<const int64_t*>(scores)});
+           })
+      .def("last_slot", [](const Features& f, size_t i) { return f.at(i).last_slot; });
 }
 
 }  // namespace
@@ -164,40 +132,10 @@ NB_MODULE(_native, m) {
     return GradientRecord(set, columns, bfloat16).bytes;
   });
 
-  def_kernel(m, "advise_huge_pages", cpu::advise_huge_pages);
-  def_kernel(m, "owners", cpu::owners);
-  def_kernel(m, "find", cpu::find);
-  def_kernel(m, "reindex", cpu::reindex);
-  def_kernel(m, "insert", cpu::insert);
-  def_kernel(m, "erase", cpu::erase);
-  def_kernel(m, "gather", cpu::gather);
-  def_kernel(m, "scatter", cpu::scatter);
-
-  def_kernel(m, "set_scores", cpu::set_scores);
-  def_kernel(m, "pop_lowest", cpu::pop_lowest);
-  def_kernel(m, "put_back", cpu::put_back);
-
-  def_kernel(m, "check_offsets", cpu::check_offsets);
-  def_kernel(m, "scratch_size", cpu::scratch_size);
-  def_kernel(m, "assign", cpu::assign);
-  def_kernel(m, "pool", cpu::pool);
-  def_kernel(m, "accumulate", cpu::accumulate);
-  def_kernel(m, "weight_gradients", cpu::weight_gradients);
-
-  def_kernel(m, "remap", cpu::remap);
-  def_kernel(m, "borrow", cpu::borrow);
-  def_kernel(m, "route_keys", cpu::route_keys);
-  def_kernel(m, "route_gradients", cpu::route_gradients);
-  def_kernel(m, "list_gradients", cpu::list_gradients);
-  def_kernel(m, "locate", cpu::locate);
-  def_kernel(m, "initialise", cpu::initialise);
-  def_kernel(m, "serve", cpu::serve);
-  def_kernel(m, "point", cpu::point);
-  def_kernel(m, "pack", cpu::pack);
-  def_kernel(m, "merge", cpu::merge);
-
-  def_kernel(m, "sum_squares", cpu::sum_squares);
-  def_kernel(m, "count_zeros", cpu::count_zeros);
-  def_kernel(m, "count_keys", cpu::count_keys);
-  def_kernel(m, "update", cpu::update);
+  m.def("scratch_size", scratch_size);
+  m.def("advise_huge_pages", [](uintptr_t memory, int64_t bytes) {
+    cpu::advise_huge_pages(reinterpret_cast<void*>(memory), bytes);
+  });
+#define DYNEMB_BIND(name) def_kernel<int>(m, #name, cpu::name);
+  DYNEMB_KERNELS(DYNEMB_BIND)
 }

@@ -1,0 +1,67 @@
+// The Python face of the kernels, which is the same for both back ends. Memory arrives as
+// addresses, so that no torch header is needed and one build serves every torch version.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+
+#include <tuple>
+#include <type_traits>
+
+// Calls X(name) for each kernel. cpu/kernels.h describes them.
+// clang-format off
+#define DYNEMB_KERNELS(X)                                                                    \
+  X(owners) X(find) X(reindex) X(insert) X(erase) X(swap_rows) X(gather) X(scatter)          \
+  X(set_scores) X(pop_lowest) X(put_back)                                                    \
+  X(check_offsets) X(claim) X(pool) X(accumulate) X(weight_gradients)                        \
+  X(remap) X(initialise) X(serve) X(point) X(route_gradients) X(list_gradients) X(pack) X(merge) \
+  X(sum_squares) X(count_zeros) X(count_keys) X(update)
+// clang-format on
+
+namespace dynemb {
+
+namespace nb = nanobind;
+
+// How a kernel's parameter is passed from Python: a pointer as an integer, the rest as it is.
+template <class T, class = void>
+struct Parameter {
+  using Passed = T;
+  static T convert(T value) { return value; }
+};
+
+template <class T>
+struct Parameter<T*> {
+  using Passed = uintptr_t;
+  static T* convert(uintptr_t address) { return reinterpret_cast<T*>(address); }
+};
+
+template <class T>
+struct Parameter<const std::vector<T*>&, std::enable_if_t<std::is_arithmetic_v<T>>> {
+  using Passed = const std::vector<uintptr_t>&;
+  static std::vector<T*> convert(Passed addresses) {
+    std::vector<T*> pointers;
+    for (uintptr_t address : addresses) pointers.push_back(reinterpret_cast<T*>(address));
+    return pointers;
+  }
+};
+
+// A kernel runs without the GIL. Python always ends its arguments with `Where` it is to run, also
+// for a kernel that has no use for that, such as a serial one for the number of threads.
+template <class Where, class Result, class... Args>
+void def_kernel(nb::module_& m, const char* name, Result (*kernel)(Args...)) {
+  using Last = std::tuple_element_t<sizeof...(Args) - 1, std::tuple<Args...>>;
+  const auto call = [kernel](typename Parameter<Args>::Passed... args) {
+    return kernel(Parameter<Args>::convert(args)...);
+  };
+  const nb::call_guard<nb::gil_scoped_release> without_gil;
+  if constexpr (std::is_same_v<Last, Where>) {
+    m.def(name, call, without_gil);
+  } else {
+    m.def(
+        name, [call](typename Parameter<Args>::Passed... args, Where) { return call(args...); },
+        without_gil);
+  }
+}
+
+}  // namespace dynemb

@@ -1,0 +1,81 @@
+// The CUDA twins of the kernels that cpu/kernels.h describes. They give the same slots and rows,
+// and but for the order of long sums the same bits.
+//
+// `counts` and `starts` are host memory, and all other arrays are the device's. Work goes on the
+// context's stream. A kernel that waits for it says so, and how often.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "common/batch.h"
+#include "common/optimizers.h"
+#include "cuda/context.h"
+
+namespace dynemb::cuda {
+
+// ---- shard.cu ----
+
+void owners(const int64_t* keys, int64_t n, int world, int64_t* out, const Context& on);
+void find(const Shard& shard, const int64_t* keys, int64_t n, int64_t* rows, const Context& on);
+void reindex(Shard& shard, const Context& on);
+void swap_rows(Shard& shard, const int64_t* rows, const int64_t* others, int64_t n,
+               const Context& on);
+// Each of these two waits once.
+void insert(Shard& shard, const int64_t* keys, int64_t n, int64_t* rows, const Context& on);
+void erase(Shard& shard, const int64_t* keys, int64_t n, const Context& on);
+void gather(const Pages& pages, const int64_t* rows, int64_t n, char* out, const Context& on);
+void scatter(const Pages& pages, const int64_t* rows, int64_t n, const char* values,
+             const Context& on);
+
+// ---- eviction.cu: all may wait ----
+
+void set_scores(Shard& shard, const int64_t* rows, const int64_t* scores, int64_t n,
+                const Context& on);
+int64_t pop_lowest(Shard& shard, int64_t n, int64_t highest_score, Rank* out, const Context& on);
+void put_back(Shard& shard, const Rank* ranks, int64_t n, const Context& on);
+
+// ---- claim.cu: each waits once ----
+
+std::pair<int64_t, int64_t> check_offsets(const Features& features, const Context& on);
+Claim claim(Features& features, int32_t* scratch, const Sets& sets, const Sets& parents,
+            bool locating, int world, int64_t* counts, int32_t* order, int64_t* keys,
+            const Context& on);
+
+// ---- pool.cu and accumulate.cu ----
+
+void pool(const Features& features, const std::vector<float*>& outputs, const Context& on);
+void weight_gradients(const Features& features, int64_t job, const float* grad, float* out,
+                      const Context& on);
+void accumulate(const Features& features, const std::vector<const float*>& grads,
+                const Sets& targets, const Context& on);
+
+// ---- slots.cu and fetch.cu ----
+
+void remap(WorkingSet& set, const Context& on);
+void initialise(const Sets& sets, const std::vector<int64_t>& copies, bool evaluating,
+                float* buffer, const Context& on);
+void serve(const std::vector<Shard*>& shards, bool evaluating, int world, const int64_t* counts,
+           const int64_t* keys, float* rows, const Context& on);
+void point(const Sets& sets, int world, const int64_t* starts, const int64_t* counts,
+           const int32_t* order, const float* rows, const Context& on);
+
+// ---- routing.cu and gradients.cu: all but `pack` wait once ----
+
+void route_gradients(const Sets& sets, const std::vector<bool>& keep_own, int world,
+                     int64_t* counts, int32_t* order, const Context& on);
+void list_gradients(const Sets& sets, int64_t* counts, int32_t* order, const Context& on);
+void pack(const Sets& sets, const std::vector<bool>& bfloat16, int world, const int64_t* starts,
+          const int64_t* counts, const int32_t* order, char* message, const Context& on);
+void merge(const Sets& sets, const std::vector<bool>& bfloat16, int world, const int64_t* counts,
+           const char* message, const Context& on);
+
+// ---- norms.cu and update.cu: each waits once ----
+
+std::vector<double> sum_squares(const Sets& sets, const Context& on);
+std::vector<int64_t> count_zeros(const Sets& sets, const Context& on);
+std::pair<std::vector<int64_t>, std::vector<int64_t>> count_keys(const Sets& sets,
+                                                                 const Context& on);
+void update(const Sets& sets, const std::vector<Update>& updates, const Context& on);
+
+}  // namespace dynemb::cuda

@@ -1,0 +1,31 @@
+// Lists slots by the rank that they go to. A message has one segment for each rank and set.
+#pragma once
+
+#include <vector>
+
+#include "common/batch.h"
+#include "cuda/context.h"
+
+namespace dynemb::cuda {
+
+// The slots of one set that may be sent: `begin` to `end - 1`.
+struct Sender {
+  enum What { kUnfetched, kTouched };
+
+  WorkingSet set;
+  Spread spread;
+  What what;
+  bool keep_own;
+  int64_t begin, end;
+  const Count* added;  // slots that the set's size does not count yet; null if there are none
+};
+
+// Fills `order`, and `keys` unless it is null. Both have room for every slot that may be sent, once
+// for each rank that may get it. starts[i] gets the end of segment i - 1. It does not wait.
+void sort_by_rank(const std::vector<Sender>& senders, int world, int32_t* order, int64_t* keys,
+                  Count* starts, const Context& on);
+
+// The lengths of the segments, once the report that holds `starts` has arrived.
+void read_counts(const Report& report, const Count* starts, int64_t segments, int64_t* counts);
+
+}  // namespace dynemb::cuda
