@@ -13,6 +13,8 @@ CSRC = HERE.parents[1] / "csrc"
 CACHE = HERE.parents[1] / "build" / "emulation"
 
 _FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-ffp-contract=off"]
+# nanobind knows a type by its name, and the real extension may be in the same process.
+_FLAGS.append("-Dcuda=emulated")
 _KERNELS = ["-O1", "-g1", "-Wno-unknown-pragmas", "-fsanitize=alignment"]
 CHECKED = (*_KERNELS, "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0")
 """runtime/accesses.cpp has the hooks that these flags call, so no sanitizer is linked."""

@@ -4,22 +4,40 @@ import contextlib
 import functools
 import types
 import warnings
+from pathlib import Path
 
 import torch
 from torch.utils import _device, backend_registration
 
-from tests.emulation import collectives, memory, operators, streams
+from megatron_dynemb.kernels import library
+from tests.emulation import build, collectives, memory, native, operators, streams
 from tests.emulation.collectives import BACKEND
 from tests.emulation.streams import NAME, launches, waits
 
-__all__ = ["BACKEND", "NAME", "install", "launches", "waits"]
+__all__ = ["BACKEND", "NAME", "add_device", "install", "launches", "shuffle", "waits"]
 
 _libraries = []  # torch drops a library's kernels with the library
 
 
+def install(kernels=None):
+    """Adds the device to this process for good, and returns it.
+
+    Its kernels are csrc/cuda, unless the first call gives the path of another build.
+    """
+    device = add_device()
+    if NAME not in library.ACCELERATORS:
+        library.ACCELERATORS[NAME] = native.load(kernels or build.module()).module
+    return device
+
+
+def shuffle(seed):
+    """Picks the order in which the kernels' threads run from here on."""
+    native.load(Path(library.ACCELERATORS[NAME].__file__)).shuffle(seed)
+
+
 @functools.cache
-def install():
-    """Adds the device to this process for good, and returns it."""
+def add_device():
+    """The device alone, without kernels."""
     backend_registration._setup_privateuseone_for_python_backend(NAME, _device_module())
     _libraries.extend(torch.library.Library(name, "IMPL") for name in ("aten", "_", "c10d"))
     with warnings.catch_warnings(action="ignore"):  # of overriding kernels

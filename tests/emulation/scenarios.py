@@ -1,0 +1,189 @@
+"""Work for the kernels that runs on any device, and returns host tensors to compare.
+
+Upstream gradients are eighths, so that their sums are exact in any order.
+"""
+
+import functools
+from unittest import mock
+
+import torch
+
+import megatron_dynemb as de
+from megatron_dynemb.store import pages
+from tests import workload
+
+CPU = torch.device("cpu")
+KEYS = torch.cat([torch.tensor(workload.EDGE_KEYS), torch.arange(1, 60) * 0x1234_5678_9ABC])
+PADDING = workload.PADDING
+
+assert_same_bits = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
+
+
+def make_table(dim, rule="Adam", dtype=torch.float32, name="t", **options):
+    optimizer = getattr(de, rule)(**workload.RULES[rule])
+    storage = de.Storage(dtype=dtype)
+    return de.Table(
+        name, dim, init=de.Normal(std=1), optimizer=optimizer, storage=storage, **options
+    )
+
+
+def eighths(generator, *shape):
+    return torch.randint(-8, 8, shape, generator=generator) / 8
+
+
+def draw_features(generator, bags=20, keys=KEYS):
+    """Ids for `every_lookup`. Bags hold 0, 1, 2, 4 or 8 ids, so that means stay exact too."""
+
+    def draw(n):
+        return keys[(torch.rand(n, generator=generator) ** 2 * len(keys)).long()]
+
+    def jagged(weighted=False):
+        lengths = 2 ** torch.randint(5, (bags,), generator=generator) // 2
+        offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+        weights = eighths(generator, int(offsets[-1])) if weighted else None
+        return de.Jagged(draw(int(offsets[-1])), offsets, weights)
+
+    return {"each": draw(bags), "sum": jagged(True), "mean": jagged(), "max": jagged()}
+
+
+def moved(features, device):
+    def move(tensor):
+        return None if tensor is None else tensor.to(device, copy=True)
+
+    return {
+        name: de.Jagged(*map(move, (f.values, f.offsets, f.weights)))
+        if isinstance(f, de.Jagged)
+        else move(f)
+        for name, f in features.items()
+    }
+
+
+def every_lookup(table):
+    return {
+        "each": de.Embedding(table, padding_idx=PADDING),
+        "sum": de.EmbeddingBag(table, mode="sum", padding_idx=PADDING),
+        "mean": de.EmbeddingBag(table, mode="mean"),
+        "max": de.EmbeddingBag(table, mode="max", padding_idx=PADDING),
+    }
+
+
+def contents(table):
+    """This rank's keys and rows, sorted."""
+    parts = [*table.local_rows()] or [(KEYS[:0], torch.empty(0, table.dim))]
+    keys, order = torch.cat([keys.cpu() for keys, _ in parts]).sort()
+    return keys, torch.cat([rows.cpu() for _, rows in parts])[order]
+
+
+def shifted(tensor, device, floats):
+    """A contiguous copy that starts `floats` after an aligned address."""
+    memory = torch.empty(floats + tensor.numel(), device=device)
+    return memory[floats:].view(tensor.shape).copy_(tensor)
+
+
+def training(device, dim, rule="Adam", dtype=torch.float32, *, bags=20, keys=KEYS, shift=0):
+    """Two steps of every kind of lookup."""
+    table = make_table(dim, rule, dtype)
+    collection = de.EmbeddingCollection(every_lookup(table)).to(device)
+    optimizer, generator = de.EmbeddingOptimizer(collection), torch.Generator().manual_seed(dim)
+    seen = {"outputs": [], "gradients": [], "norms": [], "weight gradients": []}
+    for _ in range(2):
+        features = moved(draw_features(generator, bags, keys), device)
+        weights = features["sum"].weights.requires_grad_()
+        outputs = list(collection(features).values())
+        upstream = [shifted(eighths(generator, bags, dim), device, shift) for _ in outputs]
+        torch.autograd.backward(outputs, upstream)
+        de.finalize_embedding_grads(collection)
+        seen["outputs"].append([output.detach().cpu() for output in outputs])
+        seen["weight gradients"].append(weights.grad.cpu())
+        seen["gradients"].append([part.cpu() for part in table.grad()])
+        seen["norms"].append(optimizer.clip_grad_norm_(torch.inf).cpu())
+        optimizer.step()
+    return seen | {"rows": contents(table)}
+
+
+def hot_keys(device, dim=4, exact=True):
+    """Keys with 1, 32, 33, 32 * 32 and more uses, in two backwards of one step."""
+    generator = torch.Generator().manual_seed(0)
+    uses = torch.tensor([1, 31, 32, 33, 64, 65, 1024, 1025, 2100, 2])
+    keys = KEYS[: len(uses)].repeat_interleave(uses)
+    keys = keys[torch.randperm(len(keys), generator=generator)]
+    table = make_table(dim, "SGD", capacity=100, eviction=de.LFU())
+    embedding = de.Embedding(table).to(device)
+    optimizer = de.EmbeddingOptimizer(embedding)
+    upstream = eighths(generator, len(keys), dim) * (1 if exact else 0.1)
+    for part in (slice(None), slice(100)):
+        embedding(keys[part].to(device)).backward(upstream[part].to(device))
+    de.finalize_embedding_grads(embedding)
+    gradient = [part.cpu() for part in table.grad()]
+    optimizer.step()
+    return gradient, contents(table), table.scores(KEYS.to(device)).cpu()
+
+
+def many_tables(device, count, dims=(4,), rules=("Adam",)):
+    """A collection with a bag and a sequence on each table, its inputs and its optimizer."""
+    generator, modules, features = torch.Generator().manual_seed(0), {}, {}
+    for t in range(count):
+        table = make_table(dims[t % len(dims)], rules[t % len(rules)], name=f"t{t}")
+        lookups, drawn = every_lookup(table), draw_features(generator, bags=t % 4 + 1)
+        for kind in ("each", "mean"):
+            modules[f"{kind}{t}"], features[f"{kind}{t}"] = lookups[kind], drawn[kind]
+    collection = de.EmbeddingCollection(modules).to(device)
+    return collection, moved(features, device), de.EmbeddingOptimizer(collection)
+
+
+def training_many_tables(device, count=70):
+    rules = "SGD", "Adam", "Adagrad"
+    collection, features, optimizer = many_tables(device, count, (4, 4, 4, 6), rules)
+    outputs = list(collection(features).values())
+    torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
+    optimizer.step()
+    rows = [contents(collection[f"each{t}"].table) for t in range(count)]
+    return [output.detach().cpu() for output in outputs], rows
+
+
+def colliding_keys(count):
+    """Keys whose home is the last bucket of any small index, so that probes also wrap around."""
+
+    def mix(x):
+        x = (x + 0x9E3779B97F4A7C15) % 2**64
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+        return x ^ x >> 31
+
+    return torch.tensor([key for key in range(count * 400) if mix(key) >> 24 & 255 == 255][:count])
+
+
+def full_buckets(device):
+    """Writes with repeats, erases and steps, on one long chain of buckets and on small pages."""
+    generator, seen = torch.Generator().manual_seed(0), []
+    keys = torch.cat([colliding_keys(90), KEYS])
+    with mock.patch.object(pages, "PAGE_BYTES", 128):
+        table = make_table(3, "Adagrad")
+        embedding = de.Embedding(table).to(device)
+        optimizer = de.EmbeddingOptimizer(embedding)
+    for _ in range(4):
+        picks = keys[torch.randint(len(keys), (3, 80), generator=generator)].to(device)
+        table.write(picks[0], eighths(generator, 80, 3).to(device))
+        table.erase(picks[1])
+        embedding(picks[2]).sum().backward()
+        optimizer.step()
+        everything = keys.to(device)
+        seen.append([table.contains(everything).cpu(), table.read(everything).cpu()])
+    return seen, contents(table)
+
+
+def eviction(device, policy, admission=None, steps=10):
+    """A full table that turns over several times, so that its queue runs dry again and again."""
+    generator, seen = torch.Generator().manual_seed(0), []
+    table = make_table(2, "Adagrad", capacity=200, eviction=policy, admission=admission)
+    embedding = de.Embedding(table).to(device)
+    optimizer = de.EmbeddingOptimizer(embedding)
+    for step in range(steps):
+        keys = torch.randint(-300, 300, (30 if step % 3 else 300,), generator=generator).to(device)
+        scores = torch.randint(-9, 9, keys.shape, generator=generator).to(device) + step
+        given = {"scores": scores} if isinstance(policy, de.CustomScore) else {}
+        embedding(keys, **given).sum().backward()
+        optimizer.step()
+        stored, rows = contents(table)
+        seen.append([stored, rows, table.scores(stored.to(device)).cpu()])
+    return seen
