@@ -153,7 +153,9 @@ def _outcome(rank: int, process: BaseProcess, reader: Connection, signalled: boo
 
 @contextlib.contextmanager
 def _handling(number: signal.Signals, handler: Any) -> Iterator[None]:
-    previous = signal.signal(number, handler)
+    """A signal that is ignored stays so, as Ctrl-C is for a job in a script's background."""
+    if (previous := signal.getsignal(number)) != signal.SIG_IGN:
+        signal.signal(number, handler)
     try:
         yield
     finally:

@@ -36,8 +36,9 @@ def launch(monkeypatch, tmp_path):
 @pytest.fixture
 def saved(launch):
     config, _, folder, _ = launch("--out saved --data log.csv --dim 8 --epochs 2")
-    with folder.held(config):
-        return config
+    with folder.held():
+        folder.write_config(config)
+    return config
 
 
 @pytest.mark.parametrize(

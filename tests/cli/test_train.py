@@ -35,16 +35,16 @@ def started(folder, *arguments):
             process.terminate()  # It then ends its ranks.
 
 
-def interrupted(folder):
+def interrupt(folder):
     with started(folder, *TRAIN, "--steps", str(STEPS)) as command:
-        lines = [command.stdout.readline() for _ in range(4)]
+        lines = [command.stdout.readline() for _ in range(5)]
         assert lines[0].startswith("The Complete Journey: 1,469,307 events of 68,509 items")
-        assert "data parallel 2, tensor 1, pipeline 1, microbatches 4" in lines[2]
-        assert lines[3].startswith("step  1/")
+        assert "data parallel 2, tensor 1, pipeline 1, microbatches 4" in lines[3]
+        assert lines[4].startswith("step  1/")
+        command.stdout.close()  # as when Ctrl-C ends a `| tee`
         os.killpg(command.pid, signal.SIGINT)
-        printed, errors = command.communicate(timeout=120)
-    assert (command.returncode, errors) == (130, "dynemb train: interrupted\n")
-    return printed
+        assert command.wait(120) == 130
+        assert command.stderr.read() == "dynemb train: interrupted\n"
 
 
 def on_two_nodes(folder, *flags):
@@ -64,11 +64,9 @@ def on_two_nodes(folder, *flags):
 
 @pytest.mark.timeout(480)
 def test_the_demo_stops_resumes_beats_popularity_and_recommends(tmp_path):
-    printed = interrupted(tmp_path)
+    interrupt(tmp_path)
     [run] = (tmp_path / "runs").iterdir()
     done = metrics_of(run)["training"][-1]["step"]
-    assert f"Saved after step {done}." in printed
-    assert printed.endswith(f"dynemb train --resume runs/{run.name}\n")
 
     first, second = on_two_nodes(tmp_path, "--steps", str(STEPS))
     assert f"Resuming after step {done}\n" in first

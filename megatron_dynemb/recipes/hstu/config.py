@@ -131,7 +131,7 @@ PRESETS = {
             table_weight_decay=0.0,
         ),
         training=TrainConfig(
-            epochs=101,
+            epochs=101.0,
             batch_size=128,
             lr=1e-3,
             lr_decay_style="constant",

@@ -17,6 +17,10 @@ from megatron_dynemb.recipes.hstu.model import Retriever
 from megatron_dynemb.recipes.run.recipe import Place, Predict, Scores, examples_of_step
 from megatron_dynemb.recipes.run.settings import RecipeError, TrainConfig
 
+# Each microbatch of an evaluation reads the whole table, and without gradients it may be larger.
+_RANKED_PER_TRAINED = 8
+_MICROBATCHES_AT_ONCE = 8
+
 
 class Retrieval:
     """An example is a user with two baskets or more, besides those that are held out."""
@@ -95,8 +99,8 @@ class Retrieval:
     def recommend(self, predict: Predict, place: Place) -> list[Ints]:
         """The best items for each user of the split, on every rank."""
         config, users = self.config, self._by_length(self._split.users)
-        # Microbatches are as large as in training, and all ranks need equally many.
-        count = math.ceil(len(users) * place.microbatches / self.training.batch_size)
+        at_once = _RANKED_PER_TRAINED * self.training.batch_size / place.microbatches
+        count = math.ceil(len(users) / at_once)  # All ranks need equally many microbatches.
         shares = np.array_split(users, count * place.data_ranks)
         shares = [share if len(share) else users[:1] for share in shares]
         best: dict[int, Ints] = {}
@@ -125,6 +129,3 @@ class Retrieval:
 
     def _by_length(self, users: Ints) -> Ints:
         return users[np.argsort(self._lengths[users], kind="stable")]
-
-
-_MICROBATCHES_AT_ONCE = 32  # This bounds the memory of an evaluation.

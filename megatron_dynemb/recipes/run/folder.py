@@ -103,17 +103,22 @@ class RunFolder:
                         "resume it with the same settings, or name another folder with --out"
                     )
 
+    def write_config(self, config: RunConfig) -> None:
+        self.check_takes(config)
+        try:
+            write_json(self.config, {"format": _FORMAT, "version": VERSION, **_entries(config)})
+        except OSError as error:
+            raise self._unwritable(error) from None
+
     @contextlib.contextmanager
-    def held(self, config: RunConfig) -> Iterator[None]:
-        """Makes the folder, writes its config, and keeps a second job out of it meanwhile."""
+    def held(self) -> Iterator[None]:
+        """Makes the folder, and keeps a second job out of it meanwhile."""
         with contextlib.ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
                 descriptor = os.open(self.path, os.O_RDONLY)
                 stack.callback(os.close, descriptor)
                 self._lock(descriptor)
-                self.check_takes(config)
-                write_json(self.config, {"format": _FORMAT, "version": VERSION, **_entries(config)})
             except OSError as error:
                 raise self._unwritable(error) from None
             yield

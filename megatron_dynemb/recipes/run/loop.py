@@ -2,7 +2,9 @@
 
 import contextlib
 import math
+import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
 
@@ -32,8 +34,9 @@ def run(config: RunConfig, job: JobConfig, folder: RunFolder) -> int:
     _check_agreement("their data", recipe.fingerprint)
     _say(recipe.description)
     with contextlib.ExitStack() as stack:
+        ranks.first("opening the run's folder", lambda: stack.enter_context(folder.held()))
         done = ranks.first("reading the checkpoint", lambda: _saved_step(folder, recipe))
-        ranks.first("opening the run's folder", lambda: stack.enter_context(folder.held(config)))
+        ranks.first("writing the config", lambda: folder.write_config(config))
         ranks.each("finding the run's folder", lambda: _check_shared(folder))
         session = _Session(Trainer(recipe, config.training, job), job, folder, done)
         stack.callback(session.close)
@@ -50,9 +53,10 @@ class _Session:
         self._trainer, self._job, self._folder, self._done = trainer, job, folder, done
         self._curves: Curves | None = None
         _say(
-            f"Training for {trainer.steps:,} steps in {folder}, on {trainer.device.type}: "
-            f"data parallel {trainer.place.data_ranks}, tensor {job.tensor_model_parallel_size}, "
-            f"pipeline {job.pipeline_model_parallel_size}, microbatches {job.microbatches}"
+            f"Training for {trainer.steps:,} steps ({trainer.epochs:.3g} epochs) in {folder}\n"
+            f"On {trainer.device.type}: data parallel {trainer.place.data_ranks}, "
+            f"tensor {job.tensor_model_parallel_size}, pipeline {trainer.place.stages}, "
+            f"microbatches {job.microbatches}"
         )
         if done:
             _say(f"Resuming after step {done}")
@@ -170,5 +174,10 @@ def _table(scores: Scores) -> str:
 
 
 def _say(line: str) -> None:
-    if dist.get_rank() == 0:
+    if dist.get_rank() != 0:
+        return
+    try:
         print(line, flush=True)
+    except BrokenPipeError:  # Ctrl-C also ends a `| tee`, and the run has yet to save.
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())

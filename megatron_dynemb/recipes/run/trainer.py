@@ -31,6 +31,7 @@ class Trainer:
     def __init__(self, recipe: Recipe, training: TrainConfig, job: JobConfig) -> None:
         self.recipe, self.seed = recipe, training.seed
         self.steps = training.steps_for(recipe.examples)
+        self.epochs = self.steps * training.batch_size / recipe.examples
         self.device = _start_megatron(job)
         precision = {
             "bf16": training.bf16,

@@ -62,3 +62,12 @@ def test_bf16_follows_float32(run, layout):
     assert {weight.dtype for weight in dense(found).values()} == {torch.bfloat16}
     precision = torch.finfo(torch.bfloat16).eps
     np.testing.assert_allclose(curve(found)[:, 0], curve(run(ONE))[:, 0], rtol=precision)
+
+
+@pytest.mark.parametrize("lengths", [[3], [3, 5, 4] * 50])
+def test_ranks_share_the_evaluation_of_few_users_or_many(train, lengths, tmp_path):
+    data = written(random_shop(lengths), tmp_path / "shop.csv")
+    train(f"--data {data} {SMALL} --steps 2 --out {tmp_path}/run --ranks 2 --microbatches 4")
+    expected = metrics_of(tmp_path / "run")["result"]
+    train(f"--resume {tmp_path}/run {ONE}")
+    assert metrics_of(tmp_path / "run")["result"] == expected

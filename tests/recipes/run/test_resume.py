@@ -8,7 +8,6 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from megatron_dynemb.recipes.hstu.config import HSTUConfig
 from megatron_dynemb.recipes.hstu.serving import Recommender
 from megatron_dynemb.recipes.run.folder import RunFolder
 from megatron_dynemb.recipes.run.settings import RecipeError
@@ -29,6 +28,7 @@ def folder(train, tmp_path_factory):
     stopped = train(f"{flags} --out {folder}/stopped", signals={(1, 3): signal.SIGTERM})
     assert stopped.results == [signal.SIGTERM] * 2
     assert "Saved after step 3." in stopped.printed
+    assert stopped.printed.endswith(f"dynemb train --resume {folder}/stopped\n")
     return folder
 
 
@@ -107,8 +107,7 @@ def test_other_data_is_refused_on_every_rank(train, stopped, tmp_path):
 
 
 def test_a_second_job_is_kept_out(train, stopped):
-    run = RunFolder(stopped)
-    with run.held(run.read_config({"hstu": HSTUConfig})):
+    with RunFolder(stopped).held():
         for message in train(f"--resume {stopped}").results:
             assert message.startswith("another job is running in")
 
