@@ -1,14 +1,18 @@
 """Print versions, the kernel path in use, and what is missing with how to get it."""
 
 import argparse
+import ctypes
 import platform
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module, metadata
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
+from pathlib import Path
 
+from megatron_dynemb.cli import fat_binaries
 from megatron_dynemb.cli.extras import RECIPES_ADVICE, missing_for_recipes
 
 
@@ -53,7 +57,9 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"\n{heading}:")
         for check in checks:
             print(f"  {check.name}: {check.advice}")
-    print("\nFix what is needed before training." if needed else "\nTables can train on the CPU.")
+    on_gpus = not any(check.name in ("CUDA kernels", "GPUs") for check in failed)
+    where = "the CPU and on GPUs" if on_gpus else "the CPU"
+    print("\nFix what is needed before training." if needed else f"\nTables can train on {where}.")
     return 1 if needed else 0
 
 
@@ -70,6 +76,12 @@ def _checks() -> list[_Check]:
             probe=_kernels,
             advice="with a C++ compiler, run `pip install .` in a checkout of megatron-dynemb",
             required=True,
+        ),
+        _Check(
+            name="CUDA kernels",
+            probe=_cuda_kernels,
+            advice="for tables on a GPU; with nvcc on the PATH or under CUDA_HOME, run `pip "
+            "install .` in a checkout again. TORCH_CUDA_ARCH_LIST, if set, must cover the GPU",
         ),
         _Check(
             name="megatron-core",
@@ -93,14 +105,16 @@ def _checks() -> list[_Check]:
             advice="for Megatron on a GPU; build it from https://github.com/NVIDIA/apex "
             "(the PyPI package of that name is unrelated)",
         ),
+        _Check(name="CUDA", probe=_cuda, advice="for GPUs; install a CUDA build of torch"),
+        _Check(name="driver", probe=_driver, advice="for GPUs; install NVIDIA's driver"),
         _Check(
-            name="CUDA",
-            probe=_cuda,
-            advice="for Megatron on a GPU; needs an NVIDIA driver and a CUDA build of torch",
+            name="GPUs",
+            probe=_gpus,
+            advice="torch needs CUDA, and a driver for that version of it or a later one",
         ),
         _Check(
             name="NCCL",
-            probe=lambda: _backend("nccl"),
+            probe=_nccl,
             advice="for ranks on GPUs; comes with the CUDA builds of torch for Linux",
         ),
         _Check(
@@ -159,9 +173,45 @@ def _cuda() -> str:
 
     if torch.version.cuda is None:
         raise _Absent("not available (this build of torch has none)")
+    return torch.version.cuda
+
+
+def _cuda_kernels() -> str:
+    import torch
+
+    if find_spec(name := "megatron_dynemb.kernels._cuda") is None:
+        raise _Absent("not built")
+    library = Path(import_module(name).__file__ or "")
+    built = f"built for {', '.join(fat_binaries.architectures(library)[0])}"
     if not torch.cuda.is_available():
-        raise _Absent(f"not available (torch has CUDA {torch.version.cuda} but finds no GPU)")
-    return f"{torch.version.cuda}, {torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
+        return built
+    # Only a launch shows that the code fits this GPU and its driver.
+    import_module("megatron_dynemb.nn").Table("doctor", 4).cuda().read(torch.arange(4)).tolist()
+    return f"{built}; they run"
+
+
+def _driver() -> str:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise _Absent("not installed") from None
+    driver.cuDriverGetVersion(ctypes.byref(version := ctypes.c_int()))
+    return f"for CUDA up to {version.value // 1000}.{version.value % 1000 // 10}"
+
+
+def _gpus() -> str:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise _Absent("none that torch can use")
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    kinds = Counter(f"{g.name} (sm_{g.major}{g.minor}, {g.total_memory >> 30} GiB)" for g in gpus)
+    return ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
+
+
+def _nccl() -> str:
+    _backend("nccl")
+    return ".".join(map(str, import_module("torch.cuda.nccl").version()))
 
 
 def _backend(name: str) -> str:

@@ -48,6 +48,15 @@ def test_a_working_installation(capsys):
     assert found["kernels"].split()[0] == kernels.instruction_set()
     assert found["gloo"] == "available"
     assert found.keys() >= {"Python", "Transformer Engine", "Apex", "triton", "CUDA", "NCCL"}
+    assert found.keys() >= {"CUDA kernels", "driver", "GPUs"}
+    assert ("and on GPUs" in advice) == found["CUDA kernels"].endswith("they run")
+
+
+def test_cuda_kernels_that_were_not_built_are_optional(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "megatron_dynemb.kernels._cuda", None)
+    status, found, advice = doctor(capsys)
+    assert (status, found["CUDA kernels"]) == (0, "not built")
+    assert "with nvcc on the PATH" in advice and advice.endswith("can train on the CPU.\n")
 
 
 @pytest.mark.parametrize(
