@@ -34,12 +34,11 @@ class Header(NamedTuple):
 
     tag: int = 0
     failed: int = 0
-    joinable: int = 0  # a rank in `de.join` can take part in this operation
+    joinable: int = 0  # if a rank in `de.join` can take part, the column of one of the tables
     full: int = 0  # a working set is past its bound
     evaluating: int = 0  # missing keys may read as zeros
     pooling: int = 0  # this rank would pool bags on their owners
     volume: int = 0  # how much this rank is about to send
-    column: int = 0  # of a table of the lookup: its device is the messages'
 
 
 class Agreement(NamedTuple):
@@ -51,7 +50,7 @@ class Agreement(NamedTuple):
     evaluating: bool
     pooling: bool
     joined: int  # ranks in `de.join`
-    column: int
+    column: int  # of one of the tables, if the operation is joinable
 
 
 class Transfer(NamedTuple):
@@ -83,7 +82,7 @@ def _reporting_lost_ranks(what: str) -> Iterator[None]:
 def _summarise(counts_WT: Tensor, headers: list[Header], joined: int) -> Agreement:
     most = Header(*map(max, Header(), *headers)) if headers else Header()
     flags = bool(most.full), bool(most.evaluating), bool(most.pooling)
-    return Agreement(counts_WT, most.volume, *flags, joined, most.column)
+    return Agreement(counts_WT, most.volume, *flags, joined, most.joinable)
 
 
 def in_words(what: str, error: Exception) -> str:

@@ -61,7 +61,7 @@ def request_rows(
     tables, views = list(sets), [working_set.view for working_set in sets.values()]
     asked_WT, order, keys = routes
     numbers = [table.placement.column for table in tables]
-    header = header._replace(volume=len(keys), column=numbers[0])
+    header = header._replace(volume=len(keys), joinable=header.joinable and numbers[0])
     agreed = channel.agree(what, numbers, asked_WT, header)
     if agreed.pooling:
         raise PoolingWanted(agreed.joined)
