@@ -105,7 +105,7 @@ def test_any_budget_gives_the_bits_of_none(rows, script):
             storage = de.Storage(dtype=torch.bfloat16, device_bytes=budget)
             table = de.Table("t", 3, storage=storage, capacity=100, eviction=de.LFU())
             optimizer = de.EmbeddingOptimizer(embedding := de.Embedding(table), lr=0.1)
-        for operation, keys in [("write", range(90)), *script, ("train", range(70, 90))]:
+        for operation, keys in [("write", [*range(90)]), *script, ("train", [*range(70, 90)])]:
             if operation == "write":
                 table.write(ids(*keys), ids(*keys)[:, None].expand(-1, 3) / 7)
             elif operation == "erase":
