@@ -1,6 +1,7 @@
 """Work beside torch's current stream. On the CPU there is no other, and blocks just run."""
 
 import functools
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,9 @@ import torch
 
 from megatron_dynemb.kernels import HOST
 from megatron_dynemb.parallel.working_set import WorkingSet
+
+
+_of_thread = threading.local()
 
 
 @functools.cache
@@ -60,7 +64,7 @@ def filling_aside(sets: Sequence[WorkingSet], world: int, kept: object) -> Itera
 
 @contextmanager
 def on_its_own(device: torch.device) -> Iterator[None]:
-    """Runs the block on a stream that follows no other, and waits for it.
+    """Runs the block on a stream of this thread's own, and waits for it.
 
     Threads that shared a stream could put two groups' collectives on it in the wrong order.
     """
@@ -68,6 +72,9 @@ def on_its_own(device: torch.device) -> Iterator[None]:
         yield
         return
     runtime = torch.get_device_module(device)
-    with runtime.stream(stream := runtime.Stream(device)):
+    if not hasattr(_of_thread, "stream"):
+        _of_thread.stream = runtime.Stream(device)
+    # A new thread is on device 0, and leaving the stream would otherwise make a context there.
+    with runtime.device(device), runtime.stream(_of_thread.stream):
         yield
-        stream.synchronize()
+        _of_thread.stream.synchronize()
