@@ -18,6 +18,7 @@ from megatron_dynemb.store.memory import (
 PAGE_BYTES = 32 << 20
 UNLIMITED = 2**63 - 1
 _FIRST_ROWS = 64
+_PAGES_IN_A_BLOCK = 8
 
 
 class Pages:
@@ -61,8 +62,8 @@ class Pages:
         """Makes room for `rows` rows. If that fails, nothing has changed."""
         if rows <= self.capacity or self.width == 0:
             return
-        near = self._grown(self._near, rows, self.near_rows, self._near_page)
-        far = self._grown(self._far, rows - self.near_rows, UNLIMITED, self._far_page)
+        near = self._grown(self._near, rows, self.near_rows, self._near_pages)
+        far = self._grown(self._far, rows - self.near_rows, UNLIMITED, self._far_pages)
         with torch.inference_mode(False):
             self._addresses = torch.tensor([p.data_ptr() for p in near + far], device=self.device)
         self._near[:], self._far[:], self.capacity = near, far, sum(map(len, near + far))
@@ -70,28 +71,37 @@ class Pages:
             self.show_in(self._view)
 
     def _grown(
-        self, old: list[Tensor], rows: int, limit: int, new_page: Callable[[int], Tensor]
+        self,
+        old: list[Tensor],
+        rows: int,
+        limit: int,
+        new_pages: Callable[[int, int], list[Tensor]],
     ) -> list[Tensor]:
         pages, rows, room = list(old), min(rows, limit), sum(map(len, old))
         if room < min(rows, self._page_rows):
             doubled = 1 << (max(rows, _FIRST_ROWS) - 1).bit_length()
-            pages = [new_page(min(doubled, self._page_rows, limit))]
+            pages = new_pages(min(doubled, self._page_rows, limit), 0)
             if old:
                 self._settle(old[0])
                 pages[0][:room] = old[0]
             room = len(pages[0])
         while room < rows:
-            pages.append(new_page(min(self._page_rows, limit - room)))
-            room += len(pages[-1])
+            added = new_pages(min(self._page_rows, limit - room), len(pages))
+            pages += added
+            room += sum(map(len, added))
         return pages
 
-    def _near_page(self, rows: int) -> Tensor:
-        return allocate_for_table((rows, self.width), self.dtype, self.device)
+    def _near_pages(self, rows: int, pages_so_far: int) -> list[Tensor]:
+        return [allocate_for_table((rows, self.width), self.dtype, self.device)]
 
-    def _far_page(self, rows: int) -> Tensor:
+    def _far_pages(self, rows: int, pages_so_far: int) -> list[Tensor]:
+        """torch rounds a pinned block up to a power of two, so later pages share large ones."""
         if self.device == kernels.HOST:
-            return self._near_page(rows)
-        return allocate_pinned((rows, self.width), self.dtype)
+            return self._near_pages(rows, pages_so_far)
+        count, size = 1, rows * self.row_bytes
+        if pages_so_far >= _PAGES_IN_A_BLOCK:
+            count = (_PAGES_IN_A_BLOCK << (size - 1).bit_length()) // size
+        return list(allocate_pinned((count * rows, self.width), self.dtype).split(rows))
 
     def _settle(self, page: Tensor) -> None:
         if page.is_cpu:

@@ -167,3 +167,14 @@ def test_checkpoints_and_copies_do_not_depend_on_the_budget(tmp_path):
 def test_a_budget_that_is_no_number_of_bytes_is_refused(budget):
     message = error_of(de.Table, "t", 2, storage=de.Storage(device_bytes=budget))
     assert "'t': Storage.device_bytes must be" in message
+
+
+def test_torchs_rounding_of_pinned_blocks_wastes_little(monkeypatch, device):
+    if device.type == "cpu":
+        pytest.skip("only a table on a GPU pins memory")
+    monkeypatch.setattr(pages, "PAGE_BYTES", 2**14)
+    shard = de.Table("t", 130, storage=de.Storage(device_bytes=0))._sharded.shard
+    shard.reserve(20_000)
+    storages = (page.untyped_storage() for page in shard.weights._far)
+    blocks = {storage.data_ptr(): storage.nbytes() for storage in storages}
+    assert sum(1 << (size - 1).bit_length() for size in blocks.values()) < 1.125 * 20_000 * 520
