@@ -32,7 +32,7 @@ ARGUMENTS = f"""
     --seq-length 16 --max-position-embeddings 16 --micro-batch-size 2 --global-batch-size 8
     --mock-data --tokenizer-type NullTokenizer --vocab-size 512 --num-workers 0
     --lr 0.01 --train-iters {STEPS} --eval-iters 1 --eval-interval 3 --log-interval 3
-    --tensorboard-log-interval 2 --timing-log-level 1 --log-timers-to-tensorboard
+    --tensorboard-log-interval 2 --timing-log-level 2 --log-timers-to-tensorboard
 """
 TRAINED = {
     "data": "--log-params-norm",

@@ -1,5 +1,6 @@
 """The phases of tables reach Megatron's timers."""
 
+import pytest
 from megatron.core.timers import Timers
 
 from tests.mcore.cases import Case
@@ -15,8 +16,7 @@ def phase_times(case, log_level):
     return timers.get_all_timers_string([f"dynemb-{phase}" for phase in PHASES])
 
 
-def test_every_phase_is_timed_from_log_level_1(megatron):
-    case = Case(dp=2, recomputed_layers=(2,))
-    for log in megatron(2).run(phase_times, case, 1):
-        assert all(f"dynemb-{phase}" in log for phase in PHASES), log
-    assert not any(megatron(2).run(phase_times, case, 0))
+@pytest.mark.parametrize(("log_level", "timed"), [(0, ()), (1, PHASES[2:]), (2, PHASES)])
+def test_phases_of_a_step_are_timed_before_those_of_a_microbatch(megatron, log_level, timed):
+    for log in megatron(2).run(phase_times, Case(dp=2, recomputed_layers=(2,)), log_level):
+        assert tuple(phase for phase in PHASES if f"dynemb-{phase}" in (log or "")) == timed
