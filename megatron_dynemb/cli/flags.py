@@ -2,7 +2,7 @@
 
 import argparse
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
 
@@ -12,13 +12,20 @@ from megatron_dynemb.recipes.run.settings import RecipeError, Settings, flag_of,
 _METAVARS = {int: "N", float: "X", str: "NAME"}
 
 
-def add_flags(group: Any, defaults: Settings, *, skip: Iterable[str] = ()) -> None:
-    """A flag that is not given stays out of the arguments, so that a preset can decide it."""
+def add_flags(group: Any, defaults: Settings, known: set[str]) -> None:
+    """A flag that is not given stays out of the arguments, so that a preset can decide it.
+
+    One that is in `known` belongs to an earlier group too. The others are added to it.
+    """
+    shared = []
     for option in fields(defaults):
-        if option.name in skip:
-            continue
         rule, kind, default = rule_of(option), type_of(option), getattr(defaults, option.name)
         shown = {True: "on", False: "off"}[default] if kind is bool else default
+        if option.name in known:
+            shared.append(f"{flag_of(option.name)} (default: {shown})")
+            group.description = f"Also takes {', '.join(shared)}."
+            continue
+        known.add(option.name)
         how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
         if kind is not bool:
             how = {"metavar": rule.metavar or "|".join(rule.choices) or _METAVARS[kind]}

@@ -3,7 +3,7 @@
 import argparse
 import functools
 import warnings
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from megatron_dynemb.cli import ranks
@@ -37,13 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="processes to start on this machine (default: one for each GPU, or 2 on the CPU)",
     )
-    add_flags(parser.add_argument_group("layout and reports"), JobConfig())
-    add_flags(parser.add_argument_group("training"), _preset(None, None).training)
     known: set[str] = set()
+    add_flags(parser.add_argument_group("layout and reports"), JobConfig(), known)
+    add_flags(parser.add_argument_group("training"), _preset(None, None).training, known)
     for model in PRESETS:
-        recipe = _preset(model, None).recipe
-        add_flags(parser.add_argument_group(f"--model {model}"), recipe, skip=known)
-        known.update(option.name for option in fields(recipe))
+        add_flags(parser.add_argument_group(f"--model {model}"), _preset(model, None).recipe, known)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -1,4 +1,4 @@
-"""The settings of the HSTU recipe, and its presets. Both were chosen on the validation split."""
+"""The settings of the HSTU recipe, and its presets."""
 
 import os
 from dataclasses import dataclass, fields
@@ -39,8 +39,12 @@ class LogConfig(RecipeConfig):
     action_column: str | None = _column("actions")
     category_column: str | None = _column("categories")
     name_column: str | None = _column("names")
-    date_order: str | None = setting(None, "of 01/02/2024", choices=("dmy", "mdy", "ymd"))
-    time_unit: str | None = setting(None, "of numbers", choices=("days", "s", "ms", "us", "ns"))
+    date_order: str | None = setting(
+        None, "how to read a date like 01/02/2024", choices=("dmy", "mdy", "ymd")
+    )
+    time_unit: str | None = setting(
+        None, "of times that are numbers", choices=("days", "s", "ms", "us", "ns")
+    )
     drop_missing: bool = setting(False, "leave out rows that lack a user, item, time or basket")
 
     def __post_init__(self) -> None:
@@ -79,7 +83,7 @@ class HSTUConfig(LogConfig):
     normalize: bool = setting(False, "score by cosine")
     temperature: float = setting(1.0, "divides the scores", low=1e-4, high=1e4)
     table_lr: float = setting(0.005, "the peak learning rate of the rows", low=1e-12)
-    table_weight_decay: float = setting(1.0, "of the rows that a step touches", low=0)
+    table_weight_decay: float = setting(3.0, "of the rows that a step touches", low=0)
 
     def check(self, job: JobConfig) -> None:
         for whole, part, size in (
@@ -106,8 +110,11 @@ class HSTUConfig(LogConfig):
 
 
 PRESETS = {
-    "demo": RunConfig(recipe=HSTUConfig(), training=TrainConfig(steps=600)),
-    "long": RunConfig(recipe=HSTUConfig(), training=TrainConfig(steps=2400)),
+    "demo": RunConfig(recipe=HSTUConfig(), training=TrainConfig(steps=500, weight_decay=0.5)),
+    "long": RunConfig(
+        recipe=HSTUConfig(max_length=256, negatives=512, table_weight_decay=8.0),
+        training=TrainConfig(steps=800, batch_size=128, weight_decay=1.0),
+    ),
     # The MovieLens-1M setting of Zhai et al. 2024.
     "movielens": RunConfig(
         recipe=HSTUConfig(

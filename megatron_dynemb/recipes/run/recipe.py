@@ -1,16 +1,17 @@
 """What a model provides, so that `loop.run` can train, evaluate, resume and export it."""
 
+import dataclasses
 import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
 Indices = NDArray[np.int64]
 
@@ -22,7 +23,7 @@ Predict = Callable[[Sequence[Any]], list[list[Any]]]
 pass equally many. Every rank gets the outputs of each data-parallel rank, on the CPU."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Place:
     """Which part of the model and of the data is this rank's. The default is all of both."""
 
@@ -103,3 +104,17 @@ def fingerprint_of(*arrays: NDArray[Any]) -> str:
         digest.update(repr(array.shape).encode())
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()[:16]
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    """A microbatch or a prediction, with its tensors on the device."""
+    if isinstance(value, Tensor):
+        return value.to(device)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.replace(value, **moved(vars(value), device))
+    if isinstance(value, dict):
+        return {name: moved(each, device) for name, each in value.items()}
+    if isinstance(value, tuple | list):
+        parts = [moved(each, device) for each in value]
+        return getattr(value, "_make", type(value))(parts)
+    return value

@@ -1,6 +1,5 @@
 """A recipe under Megatron's own schedule, optimizer and scheduler, with its tables beside them."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ import megatron_dynemb as de
 from megatron_dynemb import mcore
 from megatron_dynemb.checkpoint import job as ranks
 from megatron_dynemb.recipes.run.chunk import Chunk
-from megatron_dynemb.recipes.run.recipe import Place, Recipe
+from megatron_dynemb.recipes.run.recipe import Place, Recipe, moved
 from megatron_dynemb.recipes.run.settings import JobConfig, TrainConfig
 
 
@@ -112,7 +111,7 @@ class Trainer:
 
     def _schedule(self, microbatches: Sequence[Any], finish: Any, **options: bool) -> list[Any]:
         def forward_step(batches: Iterator[Any], chunk: nn.Module) -> tuple[Tensor, Any]:
-            return chunk(_moved(next(batches), self.device)), finish
+            return chunk(moved(next(batches), self.device)), finish
 
         return get_forward_backward_func()(
             forward_step_func=forward_step,
@@ -177,17 +176,4 @@ def _loss(losses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _prediction(output: Any, non_loss_data: bool) -> Any:
-    return _moved(output, torch.device("cpu"))
-
-
-def _moved(value: Any, device: torch.device) -> Any:
-    if isinstance(value, Tensor):
-        return value.to(device)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.replace(value, **_moved(vars(value), device))
-    if isinstance(value, dict):
-        return {name: _moved(each, device) for name, each in value.items()}
-    if isinstance(value, tuple | list):
-        moved = [_moved(each, device) for each in value]
-        return getattr(value, "_make", type(value))(moved)
-    return value
+    return moved(output, torch.device("cpu"))

@@ -9,8 +9,9 @@ import torch
 
 import megatron_dynemb as de
 from megatron_dynemb.recipes.hstu.config import HSTUConfig
-from megatron_dynemb.recipes.run.recipe import Place, examples_of_step
+from megatron_dynemb.recipes.run.recipe import Place, examples_of_step, moved
 from megatron_dynemb.recipes.run.settings import RecipeError, TrainConfig
+from tests.devices import CPU
 from tests.recipes.shop import ITEMS, Basket, random_shop, written
 
 SHOP = random_shop([1, 2, 3, 4, 5, 6, 7, 12, 12])
@@ -89,6 +90,34 @@ def test_an_items_frequency_is_the_number_of_histories_that_held_it(tmp_path):
         optimizer.step()
         optimizer.zero_grad()
     assert model.item_table.scores(torch.tensor([*counts])).tolist() == [*counts.values()]
+
+
+@pytest.mark.parametrize("exclude_seen", [False, True])
+def test_a_device_gives_the_cpus_losses_and_lists(device, exclude_seen, tmp_path):
+    if device.type == "cpu":
+        pytest.skip("it needs a GPU, or --device emulated")
+    recipe = recipe_of(SHOP, tmp_path, dropout=0.0, exclude_seen=exclude_seen)
+
+    def results_on(where):
+        torch.manual_seed(0)
+        model, losses = recipe.build(Place()).to(where), []
+        optimizer = de.EmbeddingOptimizer(model)
+        for step in (1, 2, 3):
+            [microbatch] = recipe.microbatches(model, Place(), step)
+            losses.append(model(moved(microbatch, where)).sum())
+            losses[-1].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        def predict(batches):
+            return [[moved(model(moved(batch, where)), CPU) for batch in batches]]
+
+        with torch.no_grad():
+            lists = [each.tolist() for each in recipe.recommend(predict, Place())]
+        return [loss.item() for loss in losses], lists
+
+    losses, lists = results_on(CPU)
+    assert results_on(device) == (pytest.approx(losses, rel=1e-5), lists)
 
 
 @pytest.mark.parametrize(("validate", "held_out"), [(False, 1), (True, 2)])
