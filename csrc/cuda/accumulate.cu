@@ -120,11 +120,28 @@ struct Level {
   __device__ const Term& term(int64_t i) const { return terms[order ? order[i] : i]; }
 };
 
-__device__ __forceinline__ Chunk<float, 4> value_of(const Term& term, Columns<4> columns) {
-  const auto row = columns.load(term.row);
-  if (term.winners == nullptr) return columns.make([&](int k) { return term.weight * row.at[k]; });
-  const auto winners = columns.fetch(term.winners);
-  return columns.make([&](int k) { return winners.at[k] == term.position ? row.at[k] : 0.0f; });
+// Adds up to kAtOnce terms. Each loop starts all its loads before the next one uses any.
+__device__ __forceinline__ void add_terms(const Level& level, int64_t begin, int64_t end,
+                                          Columns<4> columns, Chunk<float, 4>& sum) {
+  const Term* terms[kAtOnce];
+  const float* rows[kAtOnce];
+  Packed<float, 4> values[kAtOnce];
+#pragma unroll
+  for (int r = 0; r < kAtOnce; ++r) terms[r] = &level.term(smaller(begin + r, end - 1));
+#pragma unroll
+  for (int r = 0; r < kAtOnce; ++r) rows[r] = begin + r < end ? terms[r]->row : nullptr;
+#pragma unroll
+  for (int r = 0; r < kAtOnce; ++r) values[r] = columns.fetch(rows[r]);
+#pragma unroll
+  for (int r = 0; r < kAtOnce; ++r) {
+    if (rows[r] == nullptr) return;
+    const Term& term = *terms[r];
+    const auto winners = columns.fetch(term.winners);
+    sum = columns.make([&](int k) {
+      const bool counts = term.winners == nullptr || winners[k] == term.position;
+      return sum.at[k] + (counts ? term.weight * values[r][k] : 0.0f);
+    });
+  }
 }
 
 __device__ void add_run(const Level& level, int64_t begin, Team team) {
@@ -146,17 +163,7 @@ __device__ void add_run(const Level& level, int64_t begin, Team team) {
   float* row = opens_slot ? level.set.sums + slot * level.dim : level.next_rows + span * level.dim;
   for_columns<float>(level.dim, team, [&](Columns<4> columns) {
     auto sum = columns.load(uses != 0 ? row : nullptr);  // an untouched slot holds garbage
-    for (int64_t i = begin; i < end; i += kAtOnce) {
-      Chunk<float, 4> values[kAtOnce];
-#pragma unroll
-      for (int r = 0; r < kAtOnce; ++r) {
-        values[r] = i + r < end ? value_of(level.term(i + r), columns) : Chunk<float, 4>{};
-      }
-#pragma unroll
-      for (int r = 0; r < kAtOnce; ++r) {
-        sum = columns.make([&](int k) { return sum.at[k] + values[r].at[k]; });
-      }
-    }
+    for (int64_t i = begin; i < end; i += kAtOnce) add_terms(level, i, end, columns, sum);
     columns.put(row, sum);
   });
   team.sync();  // all have read `uses`

@@ -33,16 +33,14 @@ __device__ __forceinline__ void for_rows(const Reading& job, int64_t begin, int6
                                          Columns<N> columns, const Use& use) {
   for (int64_t i = begin; i < end; i += kAtOnce) {
     const Element* rows[kAtOnce];
-    Chunk<Element, N> chunks[kAtOnce];
+    Packed<Element, N> chunks[kAtOnce];
 #pragma unroll
     for (int r = 0; r < kAtOnce; ++r) rows[r] = job.row<Element>(i + r, end);
 #pragma unroll
-    for (int r = 0; r < kAtOnce; ++r) {
-      chunks[r] = rows[r] == nullptr ? Chunk<Element, N>{} : columns.fetch(rows[r]);
-    }
+    for (int r = 0; r < kAtOnce; ++r) chunks[r] = columns.fetch(rows[r]);
 #pragma unroll
     for (int r = 0; r < kAtOnce; ++r) {
-      const auto values = columns.make([&](int k) { return to_float(chunks[r].at[k]); });
+      const auto values = columns.make([&](int k) { return to_float(chunks[r][k]); });
       if (i + r < end) use(i + r, values, rows[r] != nullptr);
     }
   }

@@ -1,21 +1,14 @@
-// Operations on one row. A team works on it, and each thread on chunks of 16 stored bytes.
+// Operations on one row. A team works on it.
 #pragma once
 
 #include "common/working_set.h"
+#include "cuda/columns.h"
 #include "cuda/launch.h"
 
 namespace dynemb::cuda {
 
 // How many rows a thread asks for before it uses the first, to hide the latency of memory.
 constexpr int kAtOnce = 4;
-
-template <class Element>
-constexpr int kChunk = 16 / sizeof(Element);
-
-template <class T, int N>
-struct alignas(16) Chunk {
-  T at[N];
-};
 
 // The size of a team for rows of that width and type.
 inline int team_for_rows(int64_t dim, Dtype dtype = Dtype::kFloat32) {
@@ -61,71 +54,6 @@ class TypedBatch {
 
   std::vector<Batch<Job>> batches_;
 };
-
-// One thread's N columns of a row, from `first` on. The row may end before they do.
-template <int N>
-struct Columns {
-  using Floats = Chunk<float, N>;
-  int first, count;
-
-  // Rows in messages, and those of some widths, are not aligned. They go element by element.
-  __device__ bool is_vector(const void* at) const {
-    return count == N && reinterpret_cast<uintptr_t>(at) % 16 == 0;
-  }
-
-  // Columns past the end read as 0.
-  template <class T>
-  __device__ __forceinline__ Chunk<T, N> fetch(const T* row) const {
-    if (is_vector(row + first)) return *reinterpret_cast<const Chunk<T, N>*>(row + first);
-    Chunk<T, N> chunk;
-#pragma unroll
-    for (int k = 0; k < N; ++k) chunk.at[k] = k < count ? row[first + k] : T{};
-    return chunk;
-  }
-
-  template <class T>
-  __device__ __forceinline__ void put(T* row, const Chunk<T, N>& chunk) const {
-    if (is_vector(row + first)) {
-      *reinterpret_cast<Chunk<T, N>*>(row + first) = chunk;
-      return;
-    }
-#pragma unroll
-    for (int k = 0; k < N; ++k) {
-      if (k < count) row[first + k] = chunk.at[k];
-    }
-  }
-
-  // The chunk whose k-th element is value(k).
-  template <class Value>
-  __device__ __forceinline__ auto make(const Value& value) const {
-    Chunk<decltype(value(0)), N> chunk;
-#pragma unroll
-    for (int k = 0; k < N; ++k) chunk.at[k] = value(k);
-    return chunk;
-  }
-
-  // A null row reads as zeros.
-  template <class T>
-  __device__ __forceinline__ Floats load(const T* row) const {
-    const Chunk<T, N> chunk = row == nullptr ? Chunk<T, N>{} : fetch(row);
-    return make([&](int k) { return to_float(chunk.at[k]); });
-  }
-
-  template <class T>
-  __device__ __forceinline__ void store(T* row, const Floats& values) const {
-    put(row, make([&](int k) { return round_to<T>(values.at[k]); }));
-  }
-};
-
-// Calls f(columns) for each of this thread's chunks of a row of `Element`.
-template <class Element, class F>
-__device__ __forceinline__ void for_columns(int64_t dim, Team team, const F& f) {
-  constexpr int N = kChunk<Element>;
-  const int width = static_cast<int>(dim);
-  for (int first = team.lane * N; first < width; first += team.size * N) {
-    f(Columns<N>{first, width - first < N ? width - first : N});
-  }
-}
 
 // Writes the key's stored row, or if there is none its first row, or with `zeros` those.
 __device__ inline void write_row(const Shard& shard, int64_t key, int64_t row, bool zeros, void* to,
