@@ -43,17 +43,22 @@ inline int team_for(int64_t pieces) {
   return size;
 }
 
-// Adds 1 to a counter and gives its old value, with one atomic for a warp. The warp's threads must
-// all mean the same counter, here and below.
+// The lanes that are here with the same counter. Being active together is not enough: nothing stops
+// the compiler from giving two calls one copy of the code.
+__device__ inline unsigned lanes_at(const Count* counter) {
+  return __match_any_sync(__activemask(), reinterpret_cast<Count>(counter));
+}
+
+// Adds 1 to a counter and gives its old value, with one atomic for a warp.
 __device__ inline int64_t take_ticket(Count* counter) {
-  const unsigned active = __activemask(), lane = threadIdx.x % kWarp;
+  const unsigned active = lanes_at(counter), lane = threadIdx.x % kWarp;
   const unsigned before = __popc(active & ((1U << lane) - 1));
   const Count first = before == 0 ? atomicAdd(counter, static_cast<Count>(__popc(active))) : 0;
   return __shfl_sync(active, first, __ffs(active) - 1) + before;
 }
 
 __device__ inline void raise_to(Count* most, unsigned value) {
-  const unsigned active = __activemask(), highest = __reduce_max_sync(active, value);
+  const unsigned active = lanes_at(most), highest = __reduce_max_sync(active, value);
   if (static_cast<int>(threadIdx.x % kWarp) == __ffs(active) - 1) atomicMax(most, Count{highest});
 }
 
