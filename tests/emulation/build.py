@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).parent
-CSRC = HERE.parents[1] / "csrc"
-CACHE = HERE.parents[1] / "build" / "emulation"
+ROOT = HERE.parents[1]
+CSRC = ROOT / "csrc"
+CACHE = ROOT / "build" / "emulation"
 
 _FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-ffp-contract=off"]
 # nanobind knows a type by its name, and the real extension may be in the same process.

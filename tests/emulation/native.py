@@ -5,13 +5,19 @@ import functools
 import importlib.util
 import re
 import subprocess
-from ctypes import CFUNCTYPE, c_bool, c_char_p, c_size_t, c_uint64, c_void_p
+from ctypes import CFUNCTYPE, c_bool, c_char_p, c_int64, c_size_t, c_uint64, c_void_p
+from typing import NamedTuple
 
 from tests.emulation import memory, streams
 
 
 class DeviceError(RuntimeError):
     """A kernel did what CUDA forbids, or leaves undefined."""
+
+
+class Launch(NamedTuple):
+    stream: streams.Stream
+    parameter_bytes: int
 
 
 class Library:
@@ -21,7 +27,7 @@ class Library:
         self.exports.emulator_run.argtypes = [c_void_p]
         self.exports.emulator_run.restype = c_char_p
         self._callbacks = (
-            CFUNCTYPE(None, c_void_p, c_void_p, c_bool)(self._enqueue),
+            CFUNCTYPE(None, c_void_p, c_void_p, c_int64)(self._enqueue),
             CFUNCTYPE(c_void_p, c_void_p)(self._synchronize),
         )
         self.exports.emulator_connect(*self._callbacks)
@@ -40,10 +46,10 @@ class Library:
         """Picks the order in which threads run from here on."""
         self.exports.emulator_seed(c_uint64(seed))
 
-    def _enqueue(self, handle, task, is_launch):
+    def _enqueue(self, handle, task, parameter_bytes):
         stream = streams.stream_of(handle or 0)
-        if is_launch:
-            streams.note("launches", stream)
+        if parameter_bytes >= 0:
+            streams.note("launches", Launch(stream, parameter_bytes))
         stream.enqueue(functools.partial(self._run, task))
 
     def _run(self, task):

@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 
 import megatron_dynemb as de
+from megatron_dynemb import kernels
 from megatron_dynemb.store import pages
 from tests import workload
 
@@ -19,23 +20,28 @@ PADDING = workload.PADDING
 assert_same_bits = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
 
 
-def make_table(dim, rule="Adam", dtype=torch.float32, name="t", **options):
-    optimizer = getattr(de, rule)(**workload.RULES[rule])
-    storage = de.Storage(dtype=dtype)
-    return de.Table(
-        name, dim, init=de.Normal(std=1), optimizer=optimizer, storage=storage, **options
-    )
+def assert_same_as_on_cpu(scenario, device, *args, **kwargs):
+    actual, expected = (scenario(each, *args, **kwargs) for each in (device, CPU))
+    if scenario is training:
+        torch.testing.assert_close(actual.pop("sums"), expected.pop("sums"))
+    assert_same_bits(actual, expected)
+
+
+def make_table(dim, rule="Adam", dtype=torch.float32, name="t", device_bytes=None, **options):
+    options["optimizer"] = getattr(de, rule)(**workload.RULES[rule])
+    options["storage"] = de.Storage(dtype=dtype, device_bytes=device_bytes)
+    return de.Table(name, dim, init=de.Normal(std=1), **options)
 
 
 def eighths(generator, *shape):
     return torch.randint(-8, 8, shape, generator=generator) / 8
 
 
-def draw_features(generator, bags=20, keys=KEYS):
+def draw_features(generator, bags):
     """Ids for `every_lookup`. Bags hold 0, 1, 2, 4 or 8 ids, so that means stay exact too."""
 
     def draw(n):
-        return keys[(torch.rand(n, generator=generator) ** 2 * len(keys)).long()]
+        return KEYS[(torch.rand(n, generator=generator) ** 2 * len(KEYS)).long()]
 
     def jagged(weighted=False):
         lengths = 2 ** torch.randint(5, (bags,), generator=generator) // 2
@@ -80,25 +86,36 @@ def shifted(tensor, device, floats):
     return memory[floats:].view(tensor.shape).copy_(tensor)
 
 
-def training(device, dim, rule="Adam", dtype=torch.float32, *, bags=20, keys=KEYS, shift=0):
-    """Two steps of every kind of lookup."""
-    table = make_table(dim, rule, dtype)
+def batches(dim, bags=20, calls=1):
+    """For each of two steps, the features and upstream gradients of this rank's calls."""
+    generator = torch.Generator().manual_seed(dim + 1000 * workload.rank_and_world()[0])
+    return [
+        [(draw_features(generator, bags), eighths(generator, 4, bags, dim)) for _ in range(calls)]
+        for _ in range(2)
+    ]
+
+
+def training(device, dim, *options, bags=20, calls=1, shift=0, learn_weights=False, **more):
+    """Every kind of lookup. Returns what must be bit-equal on all devices, and long sums apart."""
+    table = make_table(dim, *options, **more)
     collection = de.EmbeddingCollection(every_lookup(table)).to(device)
-    optimizer, generator = de.EmbeddingOptimizer(collection), torch.Generator().manual_seed(dim)
-    seen = {"outputs": [], "gradients": [], "norms": [], "weight gradients": []}
-    for _ in range(2):
-        features = moved(draw_features(generator, bags, keys), device)
-        weights = features["sum"].weights.requires_grad_()
-        outputs = list(collection(features).values())
-        upstream = [shifted(eighths(generator, bags, dim), device, shift) for _ in outputs]
+    optimizer = de.EmbeddingOptimizer(collection)
+    exact, sums = [table.read(KEYS.to(device)).cpu()], []
+    for step in batches(dim, bags, calls):
+        inputs = [moved(features, device) for features, _ in step]
+        weights = [each["sum"].weights.requires_grad_(learn_weights) for each in inputs]
+        outputs = [output for each in inputs for output in collection(each).values()]
+        with torch.no_grad():  # between ranks, it borrows the rows that the step has fetched
+            exact.append(collection({"each": KEYS.to(device)})["each"].cpu())
+        upstream = [shifted(grad, device, shift) for _, grads in step for grad in grads]
         torch.autograd.backward(outputs, upstream)
         de.finalize_embedding_grads(collection)
-        seen["outputs"].append([output.detach().cpu() for output in outputs])
-        seen["weight gradients"].append(weights.grad.cpu())
-        seen["gradients"].append([part.cpu() for part in table.grad()])
-        seen["norms"].append(optimizer.clip_grad_norm_(torch.inf).cpu())
+        exact += [tensor.detach().cpu() for tensor in (*outputs, *table.grad())]
+        exact.append(kernels.step.count_zeros([table._sharded.sums.view]))
+        sums += [each.grad.cpu() for each in weights if learn_weights]
+        sums.append(optimizer.clip_grad_norm_(torch.inf).cpu())
         optimizer.step()
-    return seen | {"rows": contents(table)}
+    return {"exact": exact, "sums": sums, "rows": contents(table)}
 
 
 def hot_keys(device, dim=4, exact=True):
@@ -172,18 +189,20 @@ def full_buckets(device):
     return seen, contents(table)
 
 
-def eviction(device, policy, admission=None, steps=10):
-    """A full table that turns over several times, so that its queue runs dry again and again."""
+def eviction(device, policy, admission=None, steps=16):
+    """A full table. Large steps run its queue dry, and small ones leave stale entries in it."""
     generator, seen = torch.Generator().manual_seed(0), []
     table = make_table(2, "Adagrad", capacity=200, eviction=policy, admission=admission)
     embedding = de.Embedding(table).to(device)
     optimizer = de.EmbeddingOptimizer(embedding)
     for step in range(steps):
-        keys = torch.randint(-300, 300, (30 if step % 3 else 300,), generator=generator).to(device)
+        count = 25 if step % 8 else 400
+        keys = torch.randint(-100 - count, 100 + count, (count,), generator=generator).to(device)
         scores = torch.randint(-9, 9, keys.shape, generator=generator).to(device) + step
         given = {"scores": scores} if isinstance(policy, de.CustomScore) else {}
         embedding(keys, **given).sum().backward()
         optimizer.step()
         stored, rows = contents(table)
         seen.append([stored, rows, table.scores(stored.to(device)).cpu()])
-    return seen
+    stats = table.stats()
+    return seen, stats.hits, stats.inserts, stats.evictions

@@ -140,5 +140,5 @@ def waits():
 
 
 def launches():
-    """Yields a list that gains the stream of each kernel that the native module launches."""
+    """Yields a list that gains each `native.Launch`."""
     return _listening("launches")

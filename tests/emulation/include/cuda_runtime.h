@@ -108,10 +108,6 @@ IN_PLACE unsigned __match_any_sync(unsigned mask, T value) {
   return emulator::meet(emulator::Primitive::kMatch, mask, emulator::to_bits(value));
 }
 
-IN_PLACE unsigned __ballot_sync(unsigned mask, int predicate) {
-  return emulator::meet(emulator::Primitive::kBallot, mask, predicate != 0);
-}
-
 IN_PLACE int __reduce_max_sync(unsigned mask, int value) {
   return emulator::meet(emulator::Primitive::kMax, mask, value);
 }

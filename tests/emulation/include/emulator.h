@@ -62,7 +62,7 @@ void radix_sort(const void* keys, void* sorted_keys, size_t key_bytes, bool is_s
 void merge_sort(void* keys, size_t key_bytes, int64_t n, const void* order,
                 bool (*less)(const void* order, const void* a, const void* b));
 
-enum class Primitive { kSync, kShuffle, kBallot, kMatch, kMax };
+enum class Primitive { kSync, kShuffle, kMatch, kMax };
 
 // Waits for the lanes of `mask`. `source` is the lane that a shuffle reads.
 uint64_t meet(Primitive primitive, unsigned mask, uint64_t value = 0, int source = 0);

@@ -16,8 +16,9 @@ namespace emulator {
 namespace {
 
 using Task = std::function<void()>;
+constexpr int64_t kNoLaunch = -1;  // in place of the bytes of parameters
 
-void (*enqueue_on)(cudaStream_t stream, Task* task, bool is_launch);
+void (*enqueue_on)(cudaStream_t stream, Task* task, int64_t parameter_bytes);
 const char* (*synchronize)(cudaStream_t stream);  // gives the fault of a task, or null
 
 std::string first_fault;
@@ -33,9 +34,9 @@ cudaError_t host_fault() {
   return take_fault() ? cudaErrorLaunchFailure : cudaSuccess;
 }
 
-cudaError_t enqueue(cudaStream_t stream, bool is_launch, Task task) {
+cudaError_t enqueue(cudaStream_t stream, int64_t parameter_bytes, Task task) {
   if (const cudaError_t error = host_fault()) return error;
-  enqueue_on(stream, new Task(std::move(task)), is_launch);
+  enqueue_on(stream, new Task(std::move(task)), parameter_bytes);
   return cudaSuccess;
 }
 
@@ -81,7 +82,7 @@ cudaError_t launch(const cudaLaunchConfig_t& config, Closure thread, size_t para
     return cudaErrorInvalidConfiguration;
   }
   if (parameter_bytes > 4096) return cudaErrorInvalidValue;
-  return enqueue(config.stream, true, [grid, block, copy = Copy(thread)] {
+  return enqueue(config.stream, parameter_bytes, [grid, block, copy = Copy(thread)] {
     mode = Mode::kKernel;
     run_grid(grid, block, copy.get());
   });
@@ -92,7 +93,7 @@ cudaError_t library_call(void* storage, size_t& bytes, int64_t items, cudaStream
   const size_t needed = 255 + 4 * items;
   if (!storage) return bytes = needed, cudaSuccess;
   if (items < 0 || bytes < needed) return cudaErrorInvalidValue;
-  return enqueue(stream, true, [storage, needed, copy = Copy(work)] {
+  return enqueue(stream, work.bytes, [storage, needed, copy = Copy(work)] {
     require_device_memory(storage, needed);
     memset(storage, 0x6d, needed);
     copy.get().call(copy.get().captures);
@@ -128,7 +129,7 @@ cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaE
 cudaError_t cudaMemsetAsync(void* target, int value, size_t bytes, cudaStream_t stream) {
   if (bytes == 0) return cudaSuccess;
   if (locked_space_of(target, bytes) == Space::kPageable) return cudaErrorInvalidValue;
-  return enqueue(stream, false, [=] {
+  return enqueue(stream, kNoLaunch, [=] {
     require_device_memory(target, bytes);
     memset(target, value, bytes);
   });
@@ -142,7 +143,7 @@ cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cuda
       (locked_space_of(target, bytes) == Space::kDevice) == to_host) {
     return cudaErrorInvalidValue;
   }
-  return enqueue(stream, false, [=] {
+  return enqueue(stream, kNoLaunch, [=] {
     require_device_memory(source, bytes);
     if (!to_host) require_device_memory(target, bytes);
     memcpy(target, source, bytes);

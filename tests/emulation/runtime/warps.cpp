@@ -97,9 +97,6 @@ uint64_t result_for(const Lane& lane, unsigned group) {
       fault(lane.code, "a shuffle reads lane %d, which has exited or is not in the mask %08x",
             lane.source, lane.mask);
       abandon_grid();
-    case Primitive::kBallot:
-      each_lane(warp, group, [&](Lane& other) { result |= other.value ? other.bit : 0; });
-      break;
     case Primitive::kMatch:
       each_lane(warp, group, [&](Lane& o) { result |= o.value == lane.value ? o.bit : 0; });
       break;
