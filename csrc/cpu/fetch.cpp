@@ -40,10 +40,8 @@ int64_t borrow(WorkingSet& set, const WorkingSet& parent) {
 void route_keys(const Sets& sets, int world, int64_t* counts, int32_t* order, int64_t* keys) {
   sort_by_rank(
       sets, world, counts, [](const WorkingSet& set) { return set.routed; },
-      [&](int64_t t, int64_t slot, const auto& to) {
-        const WorkingSet& set = *sets[t];
-        if (set.rows[slot] == kUnknown)
-          for_each_holder(set.shard->spread, set.keys[slot], true, to);
+      [](int64_t, const WorkingSet& set, int64_t slot) {
+        return (set.rows[slot] == kUnknown) & !set.shard->spread.owns_row(set.keys[slot]);
       },
       [&](int64_t at, const WorkingSet& set, int64_t slot) {
         order[at] = static_cast<int32_t>(slot);

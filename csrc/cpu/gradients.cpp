@@ -48,10 +48,9 @@ void route_gradients(const Sets& sets, const std::vector<bool>& keep_own, int wo
                      int64_t* counts, int32_t* order) {
   sort_by_rank(
       sets, world, counts, [](const WorkingSet&) { return 0; },
-      [&](int64_t t, int64_t slot, const auto& to) {
-        const WorkingSet& set = *sets[t];
-        if (set.uses[slot] != 0)
-          for_each_holder(set.shard->spread, set.keys[slot], keep_own[t], to);
+      [&](int64_t t, const WorkingSet& set, int64_t slot) {
+        const bool stays = keep_own[t] & set.shard->spread.owns_row(set.keys[slot]);
+        return (set.uses[slot] != 0) & !stays;
       },
       [&](int64_t at, const WorkingSet&, int64_t slot) { order[at] = static_cast<int32_t>(slot); });
 }
@@ -81,8 +80,11 @@ void pack(const Sets& sets, const std::vector<bool>& bfloat16, int world, const 
       return set.sums + slots[i] * set.shard->dim + columns.begin;
     };
     run_at_width(columns.count, [&](int64_t dim) {
+      RowsAhead ahead(r.begin, r.end, [&](int64_t i, int64_t most) {
+        prefetch(sum_of(i), std::min(4 * dim, most));
+      });
       for (int64_t i = r.begin; i < r.end; ++i) {
-        prefetch(sum_of(std::min(i + kRowsAhead, r.end - 1)), dim * 4);
+        ahead.reach(i);
         char* record = message + offsets[r.job] + i * layout.bytes;
         auto* fields = reinterpret_cast<int64_t*>(record);
         fields[GradientRecord::kKey] = set.keys[slots[i]];
@@ -121,7 +123,11 @@ void merge(const Sets& sets, const std::vector<bool>& bfloat16, int world, const
             return reinterpret_cast<const int64_t*>(records +
                                                     i * record_bytes)[GradientRecord::kKey];
           },
-          [&](int64_t i, int32_t slot) { slots[starts[segment] + i] = slot; });
+          [&](int64_t i, int32_t slot) {
+            slots[starts[segment] + i] = slot;
+            const int64_t later = std::min(i + 2 * kEntriesAhead, counts[segment]);
+            prefetch(records + later * record_bytes);
+          });
     }
   });
   // One rank sends a key once, so its records can be added in parallel.

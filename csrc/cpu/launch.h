@@ -79,6 +79,8 @@ class Selection {
 
   int64_t size() const { return count_; }
   int64_t operator[](int64_t k) const { return items_[k]; }
+  const int32_t* begin() const { return items_; }
+  const int32_t* end() const { return items_ + count_; }
 
  private:
   int32_t items_[kGrain];

@@ -6,27 +6,33 @@
 
 namespace dynemb::cpu {
 
-// Calls to(rank) for each rank that holds the key's row or part of it. A rank keeps whole rows.
-template <class To>
-void for_each_holder(const Spread& spread, int64_t key, bool keep_own, const To& to) {
-  if (spread.by_columns) {
-    for (int part = 0; part < spread.count; ++part) to(spread.first + part);
-  } else if (const int owner = spread.owner(key); !keep_own || owner != spread.rank) {
-    to(owner);
-  }
-}
-
-// A counting sort of slots by rank. first(set) is where a set's candidates begin, and
-// send(t, slot, to) calls to(rank) for each rank that the slot goes to.
-template <class First, class Send, class Place>
+// A counting sort of slots by the ranks that hold their rows. first(set) is where a set's
+// candidates begin, goes(t, set, slot) picks among them, and place(at, set, slot) lists one.
+template <class First, class Goes, class Place>
 void sort_by_rank(const Sets& sets, int world, int64_t* counts, const First& first,
-                  const Send& send, const Place& place) {
+                  const Goes& goes, const Place& place) {
   const int64_t tables = sets.size();
+  std::vector<int32_t> slots;
+  std::vector<size_t> ends;
+  for (int64_t t = 0; t < tables; ++t) {
+    const WorkingSet set = *sets[t];
+    for (int64_t begin = first(set); begin < set.size; begin += kGrain) {
+      const Selection going({t, begin, std::min(begin + kGrain, set.size)},
+                            [&](int64_t slot) { return goes(t, set, slot); });
+      slots.insert(slots.end(), going.begin(), going.end());
+    }
+    ends.push_back(slots.size());
+  }
   const auto visit = [&](const auto& action) {
+    size_t i = 0;
     for (int64_t t = 0; t < tables; ++t) {
-      const WorkingSet& set = *sets[t];
-      for (int64_t slot = first(set); slot < set.size; ++slot) {
-        send(t, slot, [&](int rank) { action(set, slot, rank * tables + t); });
+      const WorkingSet set = *sets[t];
+      const Spread spread = set.shard->spread;
+      for (; i < ends[t]; ++i) {
+        const int holder = spread.by_columns ? spread.first : spread.owner(set.keys[slots[i]]);
+        for (int part = 0; part < (spread.by_columns ? spread.count : 1); ++part) {
+          action(set, slots[i], (holder + part) * tables + t);
+        }
       }
     }
   };
