@@ -4,10 +4,15 @@ A message has one segment for each of W ranks and T tables, in that order; `coun
 lengths, and `order` lists their slots.
 """
 
+from typing import TypeVar
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from megatron_dynemb.kernels.library import HOST, SetView, ShardView, device_of, empty, native, run
+
+Counts = TypeVar("Counts", Tensor, np.ndarray)
 
 
 def remap(working_set: SetView) -> None:
@@ -35,9 +40,9 @@ def list_gradients(sets: list[SetView]) -> tuple[Tensor, Tensor]:
     return counts_1T, order
 
 
-def starts_of(counts_WT: Tensor) -> Tensor:
+def starts_of(counts_WT: Counts) -> Counts:
     """Where each segment starts."""
-    return counts_WT.flatten().cumsum(0).view_as(counts_WT) - counts_WT
+    return counts_WT.reshape(-1).cumsum(0).reshape(counts_WT.shape) - counts_WT
 
 
 def initialise(sets: list[SetView], copies: list[int], evaluating: bool, buffer: Tensor) -> None:
@@ -48,14 +53,14 @@ def serve(
     shards: list[ShardView], evaluating: bool, counts_WT: Tensor, keys: Tensor, rows: Tensor
 ) -> None:
     addresses = (tensor.data_ptr() for tensor in (counts_WT, keys, rows))
-    run(device_of(shards), "serve", shards, evaluating, len(counts_WT), *addresses)
+    run(device_of(shards), "serve", shards, evaluating, counts_WT.shape[0], *addresses)
 
 
 def point(
     sets: list[SetView], starts_WT: Tensor, counts_WT: Tensor, order: Tensor, rows: Tensor
 ) -> None:
     addresses = (tensor.data_ptr() for tensor in (starts_WT, counts_WT, order, rows))
-    run(rows.device, "point", sets, len(counts_WT), *addresses)
+    run(rows.device, "point", sets, counts_WT.shape[0], *addresses)
 
 
 def gradient_record_bytes(working_set: SetView, columns: int, bfloat16: bool) -> int:
@@ -71,9 +76,9 @@ def pack(
     message: Tensor,
 ) -> None:
     addresses = (tensor.data_ptr() for tensor in (starts_WT, counts_WT, order, message))
-    run(message.device, "pack", sets, bfloat16, len(counts_WT), *addresses)
+    run(message.device, "pack", sets, bfloat16, counts_WT.shape[0], *addresses)
 
 
 def merge(sets: list[SetView], bfloat16: list[bool], counts_WT: Tensor, message: Tensor) -> None:
-    world = len(counts_WT)
+    world = counts_WT.shape[0]
     run(message.device, "merge", sets, bfloat16, world, counts_WT.data_ptr(), message.data_ptr())

@@ -86,7 +86,7 @@ class Features:
             order, keys = empty(most, torch.int32, device), empty(most, torch.int64, device)
             addresses = (tensor.data_ptr() for tensor in (counts_WT, order, keys))
             found = run(device, "claim", *arguments, *addresses)
-            routes = Routes(counts_WT, order, keys[: int(counts_WT.sum())])
+            routes = Routes(counts_WT, order, keys[: int(counts_WT.numpy().sum())])
         bad = found.bad_offset
         return Claim(None if bad[0] < 0 else bad, found.copies, found.borrowed, routes)
 

@@ -1,6 +1,7 @@
 """Puts a lookup into torch's graph. Backward adds into the working set and returns no gradient."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,80 +10,87 @@ from torch.autograd.function import once_differentiable
 
 from megatron_dynemb.nn import unstepped
 from megatron_dynemb.parallel import averaging, gradients
-from megatron_dynemb.parallel.lookup import Lookup, Query
+from megatron_dynemb.parallel.lookup import Lookup
 from megatron_dynemb.parallel.phases import phase
 from megatron_dynemb.parallel.pooling import PooledLookup
+from megatron_dynemb.parallel.query import Query
 
-Output = tuple[tuple[int, ...], torch.dtype]  # its shape and type
+
+@dataclass(slots=True, eq=False)
+class Call(Query):
+    """One feature's checked input, and the output that it needs."""
+
+    shape: tuple[int, ...] = ()
+    dtype: torch.dtype = torch.float32
+    training: bool = True  # the table's mode, as a module
+
 
 # Makes the outputs require grad. It is not a Parameter, so DDP and optimizers never see it.
 with torch.inference_mode(False):
     _LEAF = torch.empty(0, device="cpu", dtype=torch.float32, requires_grad=True)
 
 
-def attach(
-    lookup: Lookup | PooledLookup, queries: Sequence[Query], outputs: Sequence[Output]
-) -> Sequence[Tensor]:
+def attach(lookup: Lookup | PooledLookup, calls: Sequence[Call]) -> Sequence[Tensor]:
     """The lookup's outputs, differentiable where a table trains or weights need a gradient."""
-    weights = [query.weights for query in queries if query.weights is not None]
-    if weights and any(query.needs_rows for query in queries):
+    weights = [call.weights for call in calls if call.weights is not None]
+    if weights and any(call.needs_rows for call in calls):
         # A node of its own lets backward see whether it was asked for the tables too.
-        return _Lookup.apply(_LEAF.view(0), lookup, queries, outputs, *weights)
-    if any(query.trains for query in queries):
-        return _Lookup.apply(_LEAF, lookup, queries, outputs, *weights)
-    return _pool(lookup, outputs)
+        return _Lookup.apply(_LEAF.view(0), lookup, calls, *weights)
+    if any(call.trains for call in calls):
+        return _Lookup.apply(_LEAF, lookup, calls, *weights)
+    return _pool(lookup, calls)
 
 
-def _pool(lookup: Lookup | PooledLookup, outputs: Sequence[Output]) -> list[Tensor]:
+def _pool(lookup: Lookup | PooledLookup, calls: Sequence[Call]) -> list[Tensor]:
     # Each output is a tensor of its own, since a pipeline stage may not return a view.
-    pooled = [torch.empty(shape, dtype=torch.float32, device=lookup.device) for shape, _ in outputs]
+    pooled = [torch.empty(call.shape, dtype=torch.float32, device=lookup.device) for call in calls]
     lookup.pool(pooled)
     return [
-        tensor if dtype == torch.float32 else tensor.to(dtype)
-        for tensor, (_, dtype) in zip(pooled, outputs, strict=True)
+        tensor if call.dtype is torch.float32 else tensor.to(call.dtype)
+        for tensor, call in zip(pooled, calls, strict=True)
     ]
+
+
+def _for_kernels(grad: Tensor | None) -> Tensor | None:
+    if grad is None or (grad.dtype is torch.float32 and grad.is_contiguous()):
+        return grad
+    return grad.float().contiguous()
 
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        anchor: Tensor,
-        lookup: Lookup,
-        queries: Sequence[Query],
-        outputs: Sequence[Output],
-        *weights: Tensor,
+        ctx: Any, anchor: Tensor, lookup: Lookup, calls: Sequence[Call], *weights: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.lookup, ctx.queries, ctx.anchor_node = lookup, queries, anchor.grad_fn
+        ctx.lookup, ctx.calls, ctx.anchor_node = lookup, calls, anchor.grad_fn
         ctx.save_for_backward(*weights)
         ctx.set_materialize_grads(False)  # an output that is not used touches no row
-        pooled = _pool(lookup, outputs)
-        ctx.mark_non_differentiable(
-            *(
-                tensor
-                for tensor, query in zip(pooled, queries, strict=True)
-                if not (query.trains or (query.weights is not None and query.weights.requires_grad))
-            )
-        )
+        pooled = _pool(lookup, calls)
+        constant = [
+            tensor
+            for tensor, call in zip(pooled, calls, strict=True)
+            if not (call.trains or (call.weights is not None and call.weights.requires_grad))
+        ]
+        ctx.mark_non_differentiable(*constant)
         return tuple(pooled)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *output_grads: Tensor | None) -> tuple[Tensor | None, ...]:
         lookup: Lookup = ctx.lookup
-        queries: Sequence[Query] = ctx.queries
+        calls: Sequence[Call] = ctx.calls
         lookup.check_open()
-        averaging.wait([query.table for query in queries])  # if the model's forward has not
+        averaging.wait([call.table for call in calls])  # if the model's forward has not
         weights = ctx.saved_tensors  # raises if they were changed in place
-        with phase("accumulate", queries[0].table):
-            grads = [None if g is None else g.float().contiguous() for g in output_grads]
-            weighted = [i for i, query in enumerate(queries) if query.weights is not None]
+        with phase("accumulate", calls[0].table):
+            grads = [_for_kernels(grad) for grad in output_grads]
+            weighted = [i for i, call in enumerate(calls) if call.weights is not None]
             weight_grads = [
                 lookup.weight_gradients(i, grad).view_as(weight)
                 if needed and (grad := grads[i]) is not None
                 else None
                 for i, weight, needed in zip(
-                    weighted, weights, ctx.needs_input_grad[4:], strict=True
+                    weighted, weights, ctx.needs_input_grad[3:], strict=True
                 )
             ]
             if ctx.anchor_node is None or torch._C._will_engine_execute_node(ctx.anchor_node):
@@ -92,7 +100,7 @@ class _Lookup(torch.autograd.Function):
         unstepped.note_gradients(tables)
         if eager := [table for table in tables if table.spec.exchange.mode == "immediate"]:
             gradients.send_to_owners("backward", eager)
-        return None, None, None, None, *weight_grads
+        return None, None, None, *weight_grads
 
 
 def will_be_recomputed() -> bool:

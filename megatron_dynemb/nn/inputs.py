@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensor
 
 from megatron_dynemb import kernels
 from megatron_dynemb.config import CustomScore
-from megatron_dynemb.parallel.lookup import Query, input_error
+from megatron_dynemb.parallel.query import Query, input_error
 from megatron_dynemb.parallel.sharded_table import ShardedTable
 
 MAX_IDS = 2**31 - 1  # positions in a feature are 32-bit
@@ -26,6 +26,16 @@ class Jagged(NamedTuple):
 
 def integers(table: ShardedTable, feature: str | None, name: str, value: object) -> Tensor:
     """An int32 or int64 tensor as contiguous int64."""
+    if (  # as it usually comes; with many features, the checks below would show in a step's time
+        type(value) is Tensor
+        and value.dtype is torch.int64
+        and value.layout is torch.strided
+        and not value.is_nested
+        and value.is_contiguous()
+        and (value.is_cpu if table.device is kernels.HOST else value.device == table.device)
+        and value.numel() <= MAX_IDS
+    ):
+        return value
     tensor = _on_device(table, feature, name, value)
     if tensor.numel() > MAX_IDS:
         problem = f"one call takes at most {MAX_IDS:,} {name}, not {tensor.numel():,}"
@@ -61,9 +71,9 @@ def boundaries(
     if checked.dim() != 1:
         problem = f"offsets must have 1 dimension, not shape {tuple(checked.shape)}"
         raise input_error(table, feature, problem)
-    if checked.numel() < closed:
+    if (bags := checked.numel() - closed) < 0:
         raise input_error(table, feature, "offsets that include the last one must at least be [0]")
-    return checked, checked.numel() - closed
+    return checked, bags
 
 
 def scores(query: Query, count: object, value: object, *, needed: bool) -> Tensor | None:

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from megatron_dynemb.config.checks import OptionError, check_choice, check_integer
 from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.nn import calls, inputs
+from megatron_dynemb.nn.autograd import Call
 from megatron_dynemb.nn.inputs import Jagged
 from megatron_dynemb.nn.table import Table
-from megatron_dynemb.parallel.lookup import Query, input_error
+from megatron_dynemb.parallel.query import input_error
 
 TpInput = Literal["replicated", "split"]
 
@@ -58,32 +59,28 @@ class TableModule(nn.Module):
     def embedding_dim(self) -> int:
         return self.table.dim
 
-    def _call(
-        self, table: Table, query: Query, shape: tuple[int, ...], use: calls.Use
-    ) -> calls.Call:
-        """Completes a query that has its ids and bags."""
-        sharded = query.table
-        trains = table.requires_grad and torch.is_grad_enabled()
-        evaluating = not table.training and sharded.spec.missing == "zeros"
-        if trains and evaluating:
+    def _table(self) -> Table:
+        """`self.table`, which as a submodule is many times slower to reach."""
+        return self._modules["table"]  # type: ignore[return-value]
+
+    def _complete(
+        self, call: Call, table: Table, feature: str | None, shape: tuple[int, ...], use: calls.Use
+    ) -> Call:
+        """Fills in a call that has its ids and bags."""
+        sharded, spec = call.table, call.table.spec
+        call.feature, call.padding, call.training = feature, self.padding_idx, table.training
+        call.trains = not sharded.frozen and torch.is_grad_enabled()
+        call.evaluating = not call.training and spec.missing == "zeros"
+        if call.trains and call.evaluating:
             problem = "missing='zeros' cannot train after model.eval(); use torch.no_grad()"
-            raise input_error(sharded, query.feature, problem)
-        scores = None
-        if use.scores is not None or use.counted is not True or sharded.spec.eviction is not None:
-            scores = inputs.scores(query, use.counted, use.scores, needed=trains and not use.ahead)
-        split = self.tp_input == "split"
-        query = Query(
-            *query[:6],
-            self.padding_idx,
-            use.counted,
-            scores,
-            trains,
-            evaluating,
-            split,
-            query.feature,
-        )
-        output = (*shape, sharded.dim), self.output_dtype or table._output_dtype
-        return calls.Call(query, output, table)
+            raise input_error(sharded, feature, problem)
+        if use is not calls.PLAIN or spec.eviction is not None:
+            needed = call.trains and not use.ahead
+            call.scores = inputs.scores(call, use.counted, use.scores, needed=needed)
+            call.counted = use.counted
+        call.split_over_tp = self.tp_input == "split"
+        call.shape, call.dtype = (*shape, sharded.dim), self.output_dtype or table._output_dtype
+        return call
 
     def extra_repr(self) -> str:
         defaults = {"padding_idx": None, "output_dtype": None, "tp_input": "replicated"}
@@ -136,7 +133,7 @@ class Embedding(TableModule):
             scores: An integer for each id, such as a timestamp, for the table's eviction.
         """
         use = calls.Use(count, scores)
-        (rows,) = calls.look_up([self.table], lambda: [self._check(None, use, input)])
+        (rows,) = calls.look_up([self._table()], lambda: [self._check(None, use, input)])
         return self._result(input, rows)
 
     def prefetch(
@@ -149,17 +146,17 @@ class Embedding(TableModule):
     ) -> None:
         """Starts fetching the rows of a later call in this step, or in the next. Collective."""
         use = calls.Use(count, scores, ahead=True)
-        calls.prefetch([self.table], lambda: [self._check(None, use, input)], next_step)
+        calls.prefetch([self._table()], lambda: [self._check(None, use, input)], next_step)
 
-    def _check(self, feature: str | None, use: calls.Use, input: Tensor | Jagged) -> calls.Call:
-        table = self.table
-        if not isinstance(input, Jagged):
-            ids = inputs.integers(table._sharded, feature, "ids", input)
-            return self._call(table, Query(table._sharded, ids, feature=feature), ids.shape, use)
-        ids = inputs.integers(table._sharded, feature, "ids", input.values)
-        offsets, _ = inputs.boundaries(table._sharded, feature, ids, input.offsets, closed=True)
-        query = Query(table._sharded, ids, offsets=offsets, feature=feature)
-        return self._call(table, query, ids.shape, use)
+    def _check(self, feature: str | None, use: calls.Use, input: Tensor | Jagged) -> Call:
+        table = self._table()
+        sharded, offsets = table._sharded, None
+        if isinstance(input, Jagged):
+            ids = inputs.integers(sharded, feature, "ids", input.values)
+            offsets, _ = inputs.boundaries(sharded, feature, ids, input.offsets, closed=True)
+        else:
+            ids = inputs.integers(sharded, feature, "ids", input)
+        return self._complete(Call(sharded, ids, "none", offsets), table, feature, ids.shape, use)
 
     def _result(self, input: Tensor | Jagged, rows: Tensor) -> Tensor | Jagged:
         return input._replace(values=rows) if isinstance(input, Jagged) else rows
@@ -214,7 +211,7 @@ class EmbeddingBag(TableModule):
         `count` and `scores` are as in `Embedding`.
         """
         arguments = None, calls.Use(count, scores), input, offsets, per_sample_weights
-        return calls.look_up([self.table], lambda: [self._check(*arguments)])[0]
+        return calls.look_up([self._table()], lambda: [self._check(*arguments)])[0]
 
     def prefetch(
         self,
@@ -228,7 +225,7 @@ class EmbeddingBag(TableModule):
     ) -> None:
         """Starts fetching the rows of a later call in this step, or in the next. Collective."""
         arguments = None, calls.Use(count, scores, ahead=True), input, offsets, per_sample_weights
-        calls.prefetch([self.table], lambda: [self._check(*arguments)], next_step)
+        calls.prefetch([self._table()], lambda: [self._check(*arguments)], next_step)
 
     def _check(
         self,
@@ -237,8 +234,8 @@ class EmbeddingBag(TableModule):
         input: Tensor | Jagged,
         offsets: Tensor | None = None,
         weights: Tensor | None = None,
-    ) -> calls.Call:
-        table, closed = self.table, self.include_last_offset
+    ) -> Call:
+        table, closed = self._table(), self.include_last_offset
         sharded = table._sharded
         if isinstance(input, Jagged):
             if offsets is not None or weights is not None:
@@ -257,8 +254,8 @@ class EmbeddingBag(TableModule):
             if self.mode != "sum":
                 raise input_error(sharded, feature, f"weights need mode='sum', not {self.mode!r}")
             weights = inputs.floats(sharded, feature, "weights", weights, ids.shape)
-        query = Query(sharded, ids, self.mode, offsets, bags, weights, feature=feature)
-        return self._call(table, query, (bags,), use)
+        call = Call(sharded, ids, self.mode, offsets, bags, weights)
+        return self._complete(call, table, feature, (bags,), use)
 
     def _result(self, input: Tensor | Jagged, rows: Tensor) -> Tensor:
         return rows

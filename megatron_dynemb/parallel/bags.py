@@ -1,11 +1,12 @@
 """The messages that carry a query's bags to the owners of their ids, and how owners read them."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from megatron_dynemb.parallel.lookup import Query
+from megatron_dynemb.parallel.query import Query
 
 
 class Head(NamedTuple):
@@ -67,7 +68,8 @@ class Reader:
     def query(self, like: Query, head: Head) -> Query:
         count = (head.words - head.bags) // (1 + head.weighted + head.scored)
         lengths, ids = self._take(head.bags), self._take(count)
-        return like._replace(
+        return replace(
+            like,
             ids=ids,
             pooling="sum",
             offsets=lengths.cumsum(0) - lengths,

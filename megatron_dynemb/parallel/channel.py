@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -98,6 +99,9 @@ def _tag(what: str) -> int:
     return zlib.crc32(what.encode())
 
 
+_JOINED_TAG = _tag(JOINED)
+
+
 class Channel:
     """Collectives over `ranks`. With one rank nothing is sent, and no process group is needed."""
 
@@ -145,30 +149,33 @@ class Channel:
             return _summarise(counts_WT, [header], 0)
         # Two models may have tables of one name, and only the columns tell them apart.
         tag = _tag(what if columns is None or all_columns else what + self._identify(columns))
-        header = header._replace(tag=tag, failed=error is not None)
         fields = len(header)
-        mine = allocate((self.size, fields + self.num_columns), torch.int64, HOST).zero_()
-        mine[:, :fields] = mine.new_tensor(header)
+        # numpy, since a torch operation on so few numbers takes several times as long.
+        mine, theirs = np.zeros((2, self.size, fields + self.num_columns), np.int64)
+        mine[:, :fields] = header._replace(tag=tag, failed=error is not None)
         if counts_WT is not None:
-            mine[:, fields:][:, columns] = counts_WT
-        theirs = torch.empty_like(mine)
+            mine[:, fields:][:, columns] = counts_WT.numpy()
         with _reporting_lost_ranks(what):
-            dist.all_to_all_single(theirs, mine, group=self._group)
+            dist.all_to_all_single(
+                torch.from_numpy(theirs), torch.from_numpy(mine), group=self._group
+            )
 
-        joined_tag = _tag(JOINED)
-        active = [Header(*row) for row in theirs[:, :fields].tolist() if row[0] != joined_tag]
+        active = [Header(*row) for row in theirs[:, :fields].tolist() if row[0] != _JOINED_TAG]
         joined = self.size - len(active)
         if any(h.failed or h.tag != active[0].tag or (joined and not h.joinable) for h in active):
             self._shared_error = self._explain(what, error)
             raise TableError(self._shared_error)
-        counts_WT = (
+        counts = (
             theirs[:, fields:] if columns is None or all_columns else theirs[:, fields:][:, columns]
         )
-        return _summarise(counts_WT.contiguous(), active, joined)
+        return _summarise(torch.from_numpy(counts.copy(order="C")), active, joined)
 
     def _identify(self, columns: Sequence[int]) -> str:
-        """Ranks that have a table on different kinds of device would use different backends."""
-        return f"{columns}{[c for c in columns if c and self.tables[c].device is not HOST]}"
+        """Ranks that have tables on different kinds of device would use different backends.
+
+        The tables of one message are on one device.
+        """
+        return f"{columns}{[self.tables[c].device is HOST for c in columns[:1] if c]}"
 
     def _explain(self, what: str, error: str | None) -> str:
         reports: list[Any] = [None] * self.size

@@ -6,6 +6,7 @@ Every function here is collective over the tables' shard group.
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,7 +62,7 @@ def request_rows(
     tables, views = list(sets), [working_set.view for working_set in sets.values()]
     asked_WT, order, keys = routes
     numbers = [table.placement.column for table in tables]
-    header = header._replace(volume=len(keys), joinable=header.joinable and numbers[0])
+    header = header._replace(volume=keys.numel(), joinable=header.joinable and numbers[0])
     agreed = channel.agree(what, numbers, asked_WT, header)
     if agreed.pooling:
         raise PoolingWanted(agreed.joined)
@@ -92,21 +93,27 @@ def receive_rows(
     """Answers the other ranks, and points this rank's slots at their answers."""
     tables = request.tables
     views = [sets[table].view for table in tables]
+    asked_WT = request.asked_WT.numpy()
+    words_WT = _expected_words(tables, asked_WT)
     try:
-        transfer = _exchange_rows(request, asynchronous)
+        transfer = _exchange_rows(request, words_WT.sum(1).tolist(), asynchronous)
     except BaseException:
         for view, first_slot in zip(views, request.first_slots, strict=True):
             view.routed = min(view.routed, first_slot)  # these slots have no rows: ask again
         raise
-    asked_WT, words_WT, received = request.asked_WT, _expected_words(request), transfer.received
-    starts_WT = kernels.exchange.starts_of(words_WT)
-    kernels.exchange.point(views, starts_WT, asked_WT, request.order, received)
-    own = asked_WT[request.channel.rank].tolist()
+    received, starts_WT = transfer.received, kernels.exchange.starts_of(words_WT)
+    kernels.exchange.point(
+        views, torch.from_numpy(starts_WT), request.asked_WT, request.order, received
+    )
+    asked_T = asked_WT.sum(0)
+    sent_T = 8 * (asked_T - asked_WT[request.channel.rank])
     on_arrival: list[Callable[[], None]] = []
     transfer = transfer._replace(then=on_arrival)
-    for t, (table, count) in enumerate(zip(tables, asked_WT.sum(0).tolist(), strict=True)):
+    for t, (table, count, sent) in enumerate(
+        zip(tables, asked_T.tolist(), sent_T.tolist(), strict=True)
+    ):
         working_set = sets[table]
-        table.counters.bytes_sent += 8 * (count - own[t])
+        table.counters.bytes_sent += sent
         if table.outline is table.shard:
             working_set.buffers.append(received)
         else:
@@ -156,33 +163,30 @@ def serve_until_all_join(channel: Channel) -> None:
             request = Request(
                 channel, tables, [], none, nothing_WT, owed_WT, keys, agreed.evaluating
             )
-            _exchange_rows(request, asynchronous=False)
+            _exchange_rows(request, [0] * channel.size, asynchronous=False)
 
 
 def _exchange_keys(channel: Channel, keys: Tensor, asked_WT: Tensor, owed_WT: Tensor) -> Tensor:
-    return channel.all_to_all(keys, asked_WT.sum(1).tolist(), owed_WT.sum(1).tolist()).received
+    sent, expected = (counts.numpy().sum(1).tolist() for counts in (asked_WT, owed_WT))
+    return channel.all_to_all(keys, sent, expected).received
 
 
-def _expected_words(request: Request) -> Tensor:
-    tables, asked_WT = request.tables, request.asked_WT
-    words_WT = asked_WT * asked_WT.new_tensor([table.working.row_words for table in tables])
+def _expected_words(tables: list[ShardedTable], asked_WT: np.ndarray) -> np.ndarray:
+    words_WT = asked_WT * [table.working.row_words for table in tables]
     for t, table in enumerate(tables):
         if table.outline is not table.shard:
-            words_WT[:, t] = asked_WT[:, t] * asked_WT.new_tensor(columns.words_by_rank(table))
+            words_WT[:, t] = asked_WT[:, t] * columns.words_by_rank(table)
     return words_WT
 
 
-def _exchange_rows(request: Request, asynchronous: bool) -> Transfer:
+def _exchange_rows(request: Request, expected: list[int], asynchronous: bool) -> Transfer:
     tables, owed_WT = request.tables, request.owed_WT
-    words_T = owed_WT.new_tensor([table.sums.row_words for table in tables])
-    words_WT = owed_WT * words_T
+    words_WT = owed_WT.numpy() * np.array([table.sums.row_words for table in tables], np.int64)
     sent = words_WT.sum(1).tolist()
     rows = allocate(sum(sent), torch.float32, request.owed_keys.device)
     shards = [table.shard.view for table in tables]
     kernels.exchange.serve(shards, request.evaluating, owed_WT, request.owed_keys, rows)
-    for table, words in zip(
-        tables, (words_WT.sum(0) - words_WT[request.channel.rank]).tolist(), strict=True
-    ):
+    away_T = words_WT.sum(0) - words_WT[request.channel.rank]
+    for table, words in zip(tables, away_T.tolist(), strict=True):
         table.counters.bytes_sent += 4 * words
-    expected = _expected_words(request).sum(1).tolist()
     return request.channel.all_to_all(rows, sent, expected, asynchronous=asynchronous)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from megatron_dynemb.parallel import fetch, streams
 from megatron_dynemb.parallel.channel import Channel, Header
-from megatron_dynemb.parallel.lookup import Query, claim_slots, in_message_order
+from megatron_dynemb.parallel.query import Query
 from megatron_dynemb.parallel.sharded_table import ShardedTable, by_channel
+from megatron_dynemb.parallel.slots import claim_slots, in_message_order
 
 
 def route_for_next_step(channel: Channel, what: str, queries: Sequence[Query]) -> None:

@@ -12,17 +12,12 @@ from megatron_dynemb.kernels import HOST
 from megatron_dynemb.parallel import uneven
 from megatron_dynemb.parallel.bags import Bags, Head, Reader
 from megatron_dynemb.parallel.channel import Channel, Header, on_device
-from megatron_dynemb.parallel.lookup import (
-    Lookup,
-    Query,
-    bounded_tables,
-    check_epochs,
-    check_offsets,
-    free_working_sets,
-)
+from megatron_dynemb.parallel.lookup import Lookup, bounded_tables, check_epochs, free_working_sets
 from megatron_dynemb.parallel.placement import ALONE
+from megatron_dynemb.parallel.query import Query
 from megatron_dynemb.parallel.recordings import Recording
 from megatron_dynemb.parallel.sharded_table import ShardedTable
+from megatron_dynemb.parallel.slots import check_offsets
 from megatron_dynemb.store import allocate
 
 IDS_PER_OWNER = 8
@@ -41,6 +36,11 @@ def can_pool(query: Query) -> bool:
 
 def wanted_tables(queries: Sequence[Query]) -> list[ShardedTable]:
     """The tables that this rank would pool on their owners."""
+    if not any(
+        q.ids.numel() >= 2 * IDS_PER_OWNER * q.num_bags or q.table.spec.exchange.pooling == "owner"
+        for q in queries
+    ):
+        return []  # the usual answer, which every lookup waits for
     totals: dict[ShardedTable, tuple[int, int]] = {}
     for query in filter(can_pool, queries):
         ids, bags = totals.get(query.table, (0, 0))

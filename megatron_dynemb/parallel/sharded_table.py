@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -53,6 +54,13 @@ class Clock:
         return self.steps if self.latest_score is None else self.latest_score
 
 
+class KeyCounts(NamedTuple):
+    """Of the keys with a counted use in this step, how many the shard lacks and has."""
+
+    new: int
+    stored: int
+
+
 def _nothing() -> None:
     return None
 
@@ -93,6 +101,7 @@ class ShardedTable:
         self.lost: str | None = None  # why this rank lacks part of the step's gradient
         self.awaiting_recompute = 0
         self.grad_scale = 1.0  # clips and loss scales that the sums have not had yet
+        self.key_counts: KeyCounts | None = None  # once there is room for the step
         self.merged = False  # every replica holds the sum of all replicas
 
     def _make_sets(self) -> None:
@@ -174,7 +183,7 @@ class ShardedTable:
         return bound is not None and self._working_bytes() > bound
 
     def _working_bytes(self) -> int:
-        recorded = (r.grad.nbytes for r in self.recordings if r.grad is not None)
+        recorded = [r.grad.nbytes for r in self.recordings if r.grad is not None]
         return self.working.nbytes + sum(recorded)
 
     @property
@@ -200,6 +209,7 @@ class ShardedTable:
             for working_set in {self.working, self.sums}:
                 working_set.scale_gradients(self.grad_scale)
         self.grad_scale, self.merged, self.finalized = 1.0, False, False
+        self.key_counts = None
 
     def discard_gradients(self) -> None:
         """Slots stay: a live graph or a prefetch may need them."""
@@ -225,7 +235,7 @@ class ShardedTable:
 
     def _forget_gradients(self) -> None:
         self.grad_scale, self.merged, self.has_gradient = 1.0, False, False
-        self.awaiting_recompute, self.lost = 0, None
+        self.awaiting_recompute, self.lost, self.key_counts = 0, None, None
 
     def note_peak(self) -> None:
         counters = self.counters
@@ -239,7 +249,7 @@ def by_channel(
 ) -> list[tuple[Channel, list[ShardedTable]]]:
     """Tables grouped by one of their placement's channels, in an order that all ranks share."""
     groups: dict[Channel, list[ShardedTable]] = {}
-    for table in sorted(tables, key=lambda table: table.name):
+    for table in sorted(tables, key=attrgetter("name")):
         groups.setdefault(getattr(table.placement, kind), []).append(table)
     return sorted(groups.items(), key=lambda group: group[0].ranks)
 

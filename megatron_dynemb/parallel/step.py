@@ -7,7 +7,13 @@ import torch
 from megatron_dynemb import kernels
 from megatron_dynemb.parallel import averaging, bounds, columns, lookahead
 from megatron_dynemb.parallel.phases import phase
-from megatron_dynemb.parallel.sharded_table import ShardedTable, by_channel, describe, on_all_ranks
+from megatron_dynemb.parallel.sharded_table import (
+    KeyCounts,
+    ShardedTable,
+    by_channel,
+    describe,
+    on_all_ranks,
+)
 
 
 def squared_norms(tables: Sequence[ShardedTable]) -> list[float]:
@@ -32,27 +38,28 @@ def count_zeros(tables: Sequence[ShardedTable]) -> list[int]:
     return kernels.step.count_zeros([table.sums.view for table in tables])
 
 
-def make_room(tables: Sequence[ShardedTable]) -> list[int]:
-    """Allocates what the update will need, and returns how many of its keys each shard has.
+def make_room(tables: Sequence[ShardedTable]) -> None:
+    """Allocates what the update will need. `take` does that itself, unless it has been done.
 
     Collective. If a rank lacks the memory, all raise, and the step can still be taken later.
     """
     averaging.finish(tables)
     new, stored = kernels.step.count_keys([table.sums.view for table in tables])
-    new_rows = dict(zip(tables, new, strict=True))
+    counts = dict(zip(tables, map(KeyCounts, new, stored), strict=True))
+    on_all_ranks("an optimizer step", tables, lambda table: _reserve(table, counts[table].new))
+    for table in tables:
+        table.key_counts = counts[table]
 
-    def reserve(table: ShardedTable) -> None:
-        table.check_nothing_lost()
-        table.working.settle()
-        if new_rows[table]:
-            # Slots point into the first page, which moves while it is small.
-            table.working.buffers += table.shard.weights.movable
-            table.shard.reserve(new_rows[table])
-            if table.candidates is not None:
-                table.candidates.reserve(new_rows[table])
 
-    on_all_ranks("an optimizer step", tables, reserve)
-    return stored
+def _reserve(table: ShardedTable, new_rows: int) -> None:
+    table.check_nothing_lost()
+    table.working.settle()
+    if new_rows:
+        # Slots point into the first page, which moves while it is small.
+        table.working.buffers += table.shard.weights.movable
+        table.shard.reserve(new_rows)
+        if table.candidates is not None:
+            table.candidates.reserve(new_rows)
 
 
 def take(tables: Sequence[ShardedTable], updates: Sequence[kernels.step.Update]) -> None:
@@ -60,7 +67,13 @@ def take(tables: Sequence[ShardedTable], updates: Sequence[kernels.step.Update])
     if not tables:
         return
     with phase("update", tables[0]):
-        hits = make_room(tables)
+        if any(table.key_counts is None for table in tables):
+            make_room(tables)
+        hits = []
+        for table in tables:
+            assert table.key_counts is not None
+            _reserve(table, table.key_counts.new)  # an export may have added a plane since
+            hits.append(table.key_counts.stored)
         bounds.advance_clocks(tables)
         sizes = [len(table.shard) for table in tables]
         for table in tables:

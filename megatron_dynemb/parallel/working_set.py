@@ -80,7 +80,8 @@ class WorkingSet:
 
     def reserve_gradients(self, new_slots: int = 0) -> None:
         """Makes room for a gradient in every slot, and in `new_slots` more."""
-        self.reserve(new_slots)
+        if new_slots:
+            self.reserve(new_slots)
         needed = self.view.size + new_slots
         if needed > self._gradient_capacity:
             sums = allocate((needed + needed // 2, self.dim), torch.float32, self.device)

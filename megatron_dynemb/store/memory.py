@@ -15,9 +15,10 @@ _MAPPED_BYTES = 1 << 20
 
 def allocate(size: int | tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Uninitialised memory. Large host blocks get huge pages, since rows are read at random."""
-    # An inference tensor could not be written to once training resumes.
-    with torch.inference_mode(False):
-        memory = torch.empty(size, dtype=dtype, device=device)
+    if torch.is_inference_mode_enabled():  # its tensors cannot be written to once training resumes
+        with torch.inference_mode(False):
+            return allocate(size, dtype, device)
+    memory = torch.empty(size, dtype=dtype, device=device)
     if memory.nbytes >= _HUGE_PAGE_BYTES and memory.is_cpu:
         kernels.shard.advise_huge_pages(memory)
     return memory
