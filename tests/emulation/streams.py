@@ -31,7 +31,10 @@ class Stream:
         """Runs the queue to its end, or to an event."""
         with _running:
             while self.work and not (until and until.passed):
-                self.work.popleft()()
+                try:
+                    self.work[0]()  # to other threads, the stream is busy until this returns
+                finally:
+                    self.work.popleft()
 
     def record_event(self, event=None):
         event = event or Event()
