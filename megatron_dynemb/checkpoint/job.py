@@ -2,16 +2,30 @@
 
 from collections.abc import Callable
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
 from megatron_dynemb.errors import TableError
+from megatron_dynemb.parallel.binding import timeout_of
 
 T = TypeVar("T")
+
+_host_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # for each default group
 
 
 def rank_and_size() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def _over_the_host() -> Any:
+    """All ranks over gloo. It raises when one has died, where NCCL waits and ends the process."""
+    world: Any = dist.group.WORLD
+    if "cpu:" in dist.get_backend_config(world):
+        return world
+    if world not in _host_groups:
+        _host_groups[world] = dist.new_group(timeout=timeout_of(world), backend="gloo")
+    return _host_groups[world]
 
 
 def gather(what: str, action: Callable[[], T]) -> list[T]:
@@ -25,7 +39,7 @@ def gather(what: str, action: Callable[[], T]) -> list[T]:
     reports: list[Any] = [(what, problem, result)] * rank_and_size()[1]
     if len(reports) > 1:
         try:
-            dist.all_gather_object(reports, reports[0])
+            dist.all_gather_object(reports, reports[0], _over_the_host())
         except RuntimeError as error:
             lost = f"{what}: another rank has died or never arrived ({error})"
             raise TableError(problem or lost) from error

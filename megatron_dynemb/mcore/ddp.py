@@ -62,7 +62,7 @@ class DistributedDataParallel(distributed.DistributedDataParallel):
         for channel, group in by_channel(tables):
             what = describe("gradient check", group)
             squares = channel.sum(what, step.squared_norms(group), torch.float64)
-            for table, norm in zip(group, torch.tensor(squares).sqrt(), strict=True):
+            for table, norm in zip(group, torch.tensor(squares, device="cpu").sqrt(), strict=True):
                 # Megatron allows this much for kernels that are not deterministic.
                 validate = partial(machine.validate_result, result=norm, tolerance=0.001)
                 where = f"in the gradient of table {table.name!r}"

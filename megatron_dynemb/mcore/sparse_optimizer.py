@@ -94,7 +94,7 @@ class SparseOptimizer(compat.ProxyOptimizer):
         counted = sum(squares[t] * t.placement.norm_share for t in self.optimizer._clipped)
         self._loss_scale = loss_scale
         _gradient(self._norm).copy_(
-            torch.tensor(math.sqrt(counted) / loss_scale, dtype=torch.float64)
+            torch.tensor(math.sqrt(counted) / loss_scale, dtype=torch.float64, device="cpu")
         )
         _gradient(self._clip).fill_(1.0)
         if self._skips_on_overflow:

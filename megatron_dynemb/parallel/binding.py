@@ -34,7 +34,7 @@ class _Report(NamedTuple):
 
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
-    device = "cpu" if "gloo" in dist.get_backend_config(group) else "cuda"
+    device = dist.get_backend_config(group).partition(":")[0]
     backend: Any = group._get_backend(torch.device(device))
     return backend.options._timeout
 
