@@ -29,6 +29,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: is about the CPU, and skipped on other devices")
+    config.addinivalue_line("markers", "not_emulated(why): is skipped on the emulated device")
     name = config.getoption("device") or ("cuda" if torch.cuda.is_available() else "cpu")
     if name != "cuda":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or the scripts that tests start would pick a GPU
@@ -42,9 +43,12 @@ def pytest_report_header(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    name = config.stash[DEVICE].type
     for item in items:
-        if item.get_closest_marker("cpu_only") and config.stash[DEVICE] != devices.CPU:
+        if item.get_closest_marker("cpu_only") and name != "cpu":
             item.add_marker(pytest.mark.skip(reason="it runs with --device cpu"))
+        if (marker := item.get_closest_marker("not_emulated")) and name == "emulated":
+            item.add_marker(pytest.mark.skip(reason=marker.args[0]))
 
 
 def _on_its_device(node):

@@ -6,6 +6,8 @@ import torch
 import megatron_dynemb as de
 from megatron_dynemb.checkpoint import Checkpoint, SavedOptimizer, SavedTable, Writer, writer
 
+pytestmark = pytest.mark.cpu_only
+
 NAME = "../it/ems é"
 
 

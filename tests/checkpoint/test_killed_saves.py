@@ -55,6 +55,7 @@ def kill_after_each_call(path):
             return outcomes[1:]
 
 
+@pytest.mark.cpu_only  # a forked child cannot use its parent's GPU
 def test_a_kill_after_any_call_leaves_the_old_checkpoint_or_the_new(ranks, tmp_path):
     (outcomes,) = ranks(1).run(kill_after_each_call, tmp_path)
     assert [which for which, _ in itertools.groupby(outcomes)] == ["old", "new"]

@@ -40,7 +40,7 @@ def test_each_rank_resumes_from_its_own_state_dicts(ranks, size, optimizer_first
 def test_the_entries_are_the_rows_and_a_shared_table_is_copied_once():
     model = trained().model
     state = model.state_dict()
-    assert state["items.weights"].equal(model.items.read(state["items.keys"]))
+    assert state["items.weights"].equal(model.items.read(state["items.keys"]).cpu())
     assert len(state["items.keys"]) == 60
     assert state["lookups.b.table.weights"].data_ptr() == state["items.weights"].data_ptr()
 

@@ -4,6 +4,7 @@ import torch
 from megatron_dynemb import kernels
 
 
+@pytest.mark.not_emulated("it takes too long")
 @pytest.mark.parametrize("world", [24, 768, 2048])
 def test_a_hundred_million_keys_spread_evenly(world):
     sizes = torch.zeros(world, dtype=torch.int64)

@@ -5,7 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests import devices
+
+pytestmark = pytest.mark.not_emulated("the scripts pick their own device")
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

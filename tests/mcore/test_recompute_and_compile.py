@@ -1,5 +1,6 @@
 """Lookups inside Megatron's activation recompute, and inside `torch.compile`."""
 
+import pytest
 import torch
 
 from tests.mcore.cases import TIED, Case, each
@@ -39,6 +40,7 @@ def train_compiled(case):
     return train(case, CompiledJob), graphs["unique_graphs"] - before
 
 
+@pytest.mark.not_emulated("torch.compile would trace the device's own Python")
 def test_a_compiled_model_reaches_the_oracle(megatron):
     case = Case(dp=2, dense_layers=(1,))
     results, graphs = zip(*megatron(2).run(train_compiled, case), strict=True)

@@ -2,15 +2,26 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import megatron_dynemb as de
+from tests import devices
 from tests.probes import zero_table
 
 
 def allocations(function):
     """The size of each allocation that torch makes during the call. Large pages are not seen."""
+    if devices.current().type == "cuda":
+        return requested_of_cuda(function)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         function()
     events = profiler.profiler.kineto_results.events()
     return [event.nbytes() for event in events if event.name() == "[memory]"]
+
+
+def requested_of_cuda(function):
+    """Two totals. The profiler gives the sizes of cached blocks, which earlier tests affect."""
+    before, _, after = torch.cuda.memory_stats(), function(), torch.cuda.memory_stats()
+    names = "requested_bytes.all.allocated", "requested_bytes.all.freed"
+    allocated, freed = (after.get(name, 0) - before.get(name, 0) for name in names)
+    return [allocated, -freed]
 
 
 def _small_and_large():

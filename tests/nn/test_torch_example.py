@@ -9,6 +9,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "torch_train.py"
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
 
+@pytest.mark.not_emulated("the script picks its own device")
 @pytest.mark.parametrize("launcher", [[], [*TORCHRUN, "--nproc-per-node=2"]], ids=["1", "2"])
 def test_it_is_short_and_learns(launcher):
     assert len(EXAMPLE.read_text().splitlines()) < 80

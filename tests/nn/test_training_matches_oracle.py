@@ -28,6 +28,7 @@ def test_the_same_layout_twice_gives_the_same_bits(ranks):
     workload.assert_same_bits(first, second)
 
 
+@pytest.mark.not_emulated("torch.compile would trace the device's own Python")
 @pytest.mark.parametrize("world", [1, 2])
 def test_under_torch_compile(ranks, world):
     results = ranks(world).run(workload.train, "Adam", 2, compiled=True)

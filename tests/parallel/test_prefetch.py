@@ -38,9 +38,11 @@ def _waits():
     return waited, kinds(calls)
 
 
-def test_a_lookup_waits_for_its_own_rows_and_lets_later_ones_travel(ranks):
+def test_a_lookup_waits_for_its_own_rows_and_lets_later_ones_travel(ranks, device):
+    # A device's stream is put behind the first rows before the second prefetch adds slots.
+    in_stream_order = device.type != "cpu"
     for waited, calls in ranks(2).run(_waits):
-        assert waited == [[False, False], [True, False], [True, True]]
+        assert waited == [[in_stream_order, False], [True, False], [True, True]]
         assert calls == ["handshake", "handshake"]
 
 

@@ -133,9 +133,9 @@ def test_no_tensor_is_larger_than_a_block():
     assert 2048 < largest.elements <= 4096
 
 
-def test_autocast_and_autograd_play_no_part():
+def test_autocast_and_autograd_play_no_part(device):
     keys, rows, queries, _ = _case(0)
-    with torch.autocast("cpu"):
+    with torch.autocast(device.type):
         found = filled(keys, rows).topk(queries.clone().requires_grad_(), 6)
     assert not found.scores.requires_grad
     assert_best(found, keys, rows, queries, 6)
