@@ -106,6 +106,14 @@ def _target(word: str, known: Collection[int]) -> Target:
     )
 
 
+def nearest(gpu: int, known: Collection[int]) -> str:
+    """The word of an architecture list for a GPU. One that nvcc does not know runs older PTX."""
+    usable = [number for number in known if OLDEST <= number <= gpu]
+    if not usable:
+        raise BuildError(f"the kernels need compute capability 8.0, and this GPU has {gpu / 10}")
+    return f"{max(usable) / 10}{'' if gpu in known else '+PTX'}"
+
+
 def architecture_flags(nvcc: str) -> list[str]:
     arch_list = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
     if arch_list.strip() == "native":

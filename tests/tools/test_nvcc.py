@@ -49,6 +49,12 @@ def test_a_list_that_cannot_be_built_is_refused(arch_list, problem):
     assert problem in str(error.value) and "8.0, 8.6, 8.7, 8.9, 9.0," in str(error.value)
 
 
+def test_a_gpu_that_is_newer_than_nvcc_gets_ptx():
+    assert [nvcc.nearest(gpu, CUDA_12_4) for gpu in (86, 120)] == ["8.6", "9.0+PTX"]
+    with pytest.raises(nvcc.BuildError, match=r"this GPU has 7\.5"):
+        nvcc.nearest(75, CUDA_13)
+
+
 def test_cuda_home_comes_before_the_path_and_the_part_can_be_left_out_or_required(tmp_path):
     for name in ("home/bin", "path"):
         (tmp_path / name).mkdir(parents=True)

@@ -45,6 +45,8 @@ def train(feeds: Sequence[Feed], table: int, watched: Tensor, first: Tensor, rul
                 squares[at] / (1 - 0.999 ** (step + 1)),
             )
             weights[at] -= LR * mean / (square.sqrt() + 1e-8)
+        elif rule == "SGD":
+            weights[at] -= LR * grad
         else:
             squares[at] += grad.square().mean(1, keepdim=True)
             weights[at] -= LR * grad / (squares[at].sqrt() + 1e-10)

@@ -25,11 +25,11 @@ class Ours:
     """The public modules and optimizer with default options, Python and autograd included."""
 
     def __init__(
-        self, workload: Workload, upstream: list[Tensor], rule: str = "RowWiseAdagrad"
+        self, workload: Workload, upstream: list[Tensor], rule: str = "RowWiseAdagrad", **more: Any
     ) -> None:
         self.rule, self._upstream, self._pooled = rule, upstream, workload.longest_bag is not None
         self.tables = [
-            de.Table(f"t{i}", workload.dim, optimizer=getattr(de, rule)())
+            de.Table(f"t{i}", workload.dim, optimizer=getattr(de, rule)(), **more)
             for i in range(workload.tables)
         ]
         self._model = de.EmbeddingCollection(

@@ -1,0 +1,72 @@
+"""What a run of gpu_check.py has shown, from its jobs' logs and records alone."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tools.jobs import Job
+
+# The bf16 example prints the modules of the layers and the optimizer that it was given.
+LIBRARIES = {"Transformer Engine": "transformer_engine", "Apex": "apex|fused_layer_norm"}
+
+Test = dict[str, Any]
+"""A line that tests/recording.py wrote."""
+
+
+def read_tests(folder: Path) -> list[Test]:
+    lines = [line for path in sorted(folder.glob("*.jsonl")) for line in path.open()]
+    return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def tally(tests: Sequence[Test]) -> str:
+    counts = Counter(test["outcome"] for test in tests)
+    return ", ".join(f"{counts[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped"))
+
+
+def learned(example: Job) -> bool:
+    losses = [float(loss) for loss in re.findall(r"loss (\S+),", example.output())]
+    return example.status == 0 and len(losses) > 1 and losses[-1] < 0.1 < losses[0]
+
+
+def on_one_gpu(gpus: int, tests: Sequence[Test], jobs: Sequence[Job]) -> str:
+    """`jobs` are the tests' and the benchmark's."""
+    ran = [test for test in tests if test["outcome"] != "skipped"]
+    if not gpus:
+        return "not run: the device was emulated"
+    if not ran:
+        return "not run: no test ran"
+    if any(job.outcome == "failed" for job in jobs):
+        return f"FAILED: {tally(tests)}; see " + _names(jobs, "failed")
+    if any(job.status is None for job in jobs):
+        return f"INCOMPLETE: {tally(tests)}; out of time in " + _names(jobs, "ran out of time")
+    return f"passed: {tally(tests)}"
+
+
+def _names(jobs: Sequence[Job], outcome: str) -> str:
+    return ", ".join(job.name for job in jobs if job.outcome == outcome)
+
+
+def over_nccl(gpus: int, tests: Sequence[Test]) -> str:
+    def size(test: Test) -> int:
+        return max((ranks for backend, ranks in test["ranks"] if backend == "nccl"), default=0)
+
+    ran = [test for test in tests if size(test) > 1 and test["outcome"] != "skipped"]
+    if not ran:
+        return "not run: " + ("it takes two GPUs" if gpus < 2 else "no test used it")
+    verdict = "FAILED" if any(test["outcome"] == "failed" for test in ran) else "passed"
+    return f"{verdict} on up to {max(map(size, ran))} ranks: {tally(ran)}"
+
+
+def on_library(name: str, examples: Sequence[Job]) -> str:
+    """Only the example counts: being installed does not make Megatron use a library."""
+    if not examples:
+        return "not run: Megatron's example did not run"
+    pattern = rf"^on cuda\S* with .*({LIBRARIES[name]})"
+    using = [job for job in examples if re.search(pattern, job.output(), re.MULTILINE)]
+    if not using:
+        unfinished = [job.name for job in examples if job.status != 0]
+        return "not run: " + (f"see {unfinished[0]}" if unfinished else "Megatron did not use it")
+    return "passed: the bf16 example learned" if all(map(learned, using)) else "FAILED: in bf16"
