@@ -1,25 +1,48 @@
 # Every target makes the environment that it needs. `make PYTHON=python3.12 ...` picks the Python.
 PYTHON ?= python3
 BIN := .venv/bin
-CSRC := $(shell find csrc -name '*.cpp' -o -name '*.h')
-BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(CSRC)
+SOURCES = $(shell find $(1) -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+BUILD_INPUTS := pyproject.toml setup.py tools/nvcc.py constraints.txt $(call SOURCES,csrc)
+BUILD_CUDA := $(BIN)/python setup.py -q build_ext --inplace --force --only _cuda
+CUDA_BUILD_TEST := tests/kernels/test_cuda_build.py
 
 .PHONY: setup demo test lint bench bench-speed test-megatron-0.21
+.PHONY: check-cuda test-core test-mcore test-emulated test-versions
 
-setup: .venv/.installed
+setup: .venv/.cuda
 
-demo: setup
+demo: $(if $(shell command -v nvidia-smi),.venv/.cuda,.venv/.installed)
 	$(BIN)/dynemb train
 
 test: setup
 	$(BIN)/pytest
 
-lint: setup
+# `test` in two halves, which need no CUDA part. `check-cuda` has the one file that they leave out.
+test-core: .venv/.installed
+	$(BIN)/pytest --device cpu --ignore tests/mcore --ignore $(CUDA_BUILD_TEST)
+
+test-mcore: .venv/.installed
+	$(BIN)/pytest --device cpu tests/mcore
+
+test-emulated: .venv/.installed
+	$(BIN)/pytest --device emulated @.ci/emulated.txt
+
+# Compiles and links the CUDA part anew. A warning or a spilled register is an error.
+check-cuda: export DYNEMB_CUDA := 1
+check-cuda: export CPPFLAGS += -Wall -Werror
+check-cuda: export NVCC_APPEND_FLAGS += -Werror=all-warnings -Xcompiler=-Wall,-Werror \
+	-Xptxas=--warn-on-spills,--warning-as-error
+check-cuda: .venv/.installed
+	$(BUILD_CUDA)
+	touch .venv/.cuda
+	$(BIN)/pytest --device cpu $(CUDA_BUILD_TEST)
+
+lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(CSRC) $(wildcard tests/*/*.cu)
+	$(BIN)/clang-format --dry-run --Werror $(call SOURCES,csrc tests)
 
 # `make bench-speed ARGS="--only seq pool"` runs some of the contests; `ARGS=--help` lists them.
 bench-speed: .venv-bench/.installed
@@ -32,12 +55,25 @@ bench: bench-speed
 test-megatron-0.21: .venv-megatron-0.21/.installed
 	.venv-megatron-0.21/bin/python -m pytest tests/mcore
 
-# torch goes first and pinned, so that no other package picks its build.
+# Those of them that bear on what differs between Megatron's versions.
+test-versions: .venv-megatron-0.21/.installed
+	.venv-megatron-0.21/bin/python -m pytest --device cpu @.ci/versions.txt
+
+# torch goes first and pinned, so that no other package picks its build. The build's own needs go
+# with it, because both extensions must be built on one nanobind.
 .venv/.installed: $(BUILD_INPUTS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt torch
-	$(BIN)/pip install -q -c constraints.txt -e '.[recipes,dev]'
+	$(BIN)/pip install -q -c constraints.txt torch $$($(BIN)/python -c "import tomllib; \
+		print(*tomllib.load(open('pyproject.toml', 'rb'))['build-system']['requires'])")
+	DYNEMB_CUDA=0 $(BIN)/pip install -q -c constraints.txt --no-build-isolation -e '.[recipes,dev]'
 	touch $@
+
+# Without nvcc, this builds nothing. The other environments never have the CUDA part.
+.venv/.cuda: .venv/.installed
+	$(BUILD_CUDA)
+	touch $@
+
+.venv-bench/.installed .venv-megatron-0.21/.installed: export DYNEMB_CUDA := 0
 
 .venv-bench/.installed: $(BUILD_INPUTS)
 	test -x .venv-bench/bin/pip || $(PYTHON) -m venv .venv-bench
