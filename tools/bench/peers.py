@@ -4,7 +4,6 @@ All use FBGEMM's fused row-wise Adagrad, which updates in every backward and can
 Single ids go in as bags of one, which is their fast path on a CPU.
 """
 
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tools.bench import stall
-from tools.bench.sides import LR, Phases
+from tools.bench.sides import LR, Phases, train
 from tools.bench.workloads import Microbatch, Step, Workload, keys_of
 
 SHARDINGS = ("table-wise", "row-wise", "column-wise")
@@ -33,15 +32,6 @@ def _flatten(microbatch: Microbatch) -> tuple[Tensor, Tensor]:
     """All tables' row numbers and bag lengths. 32 bits halve what TorchRec sends of them."""
     lengths = torch.cat([feature.offsets.diff() for feature in microbatch])
     return torch.cat([feature.rows for feature in microbatch]).int(), lengths.int()
-
-
-def _train(forward: Callable[[Any], Tensor], inputs: Iterable[Any], upstream: Tensor) -> Phases:
-    for microbatch in inputs:
-        output = forward(microbatch)
-        yield "forward"
-        output.backward(upstream)
-        del output
-        yield "backward"
 
 
 class Fbgemm:
@@ -69,7 +59,7 @@ class Fbgemm:
             (self._ids(rows), torch.cat([lengths.new_zeros(1), lengths.cumsum(0).int()]))
             for rows, lengths in map(_flatten, step)
         ]
-        return _train(lambda pair: self._forward(*pair), inputs, self._upstream)
+        return train(lambda pair: [self._forward(*pair)], inputs, [self._upstream])
 
     def _ids(self, rows: Tensor) -> Tensor:
         return rows
@@ -149,4 +139,4 @@ class TorchRec:
             self._keyed(self._names, rows, lengths=lengths).sync()
             for rows, lengths in map(_flatten, step)
         ]
-        return _train(lambda keyed: self._model(keyed).values(), inputs, self._upstream)
+        return train(lambda keyed: [self._model(keyed).values()], inputs, [self._upstream])

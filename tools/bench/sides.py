@@ -1,13 +1,13 @@
 """What a contestant is, and the two that need no other package: ours and torch's."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 import megatron_dynemb as de
-from tools.bench.workloads import Step, Workload, keys_of
+from tools.bench.workloads import Microbatch, Step, Workload, keys_of
 
 LR = 0.01
 _FILL_ROWS = 100_000
@@ -19,6 +19,32 @@ Phases = Iterator[str]
 class Side(Protocol):
     def prepare(self, step: Step) -> Phases:
         """Converts the input now, which is not timed. Iterating over the result takes the step."""
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, upstream: list[Tensor], *outputs: Tensor) -> Tensor:
+        ctx.upstream = upstream
+        return outputs[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.upstream
+
+
+def train(
+    forward: Callable[[Any], Iterable[Tensor]], inputs: Iterable[Any], upstream: list[Tensor]
+) -> Phases:
+    """Forward and backward for each input, from a loss that costs nothing and has a fixed gradient.
+
+    Handing the gradients to `backward` would add torch's Python check of each, which no model pays.
+    """
+    for microbatch in inputs:
+        loss = _Loss.apply(upstream, *forward(microbatch))
+        yield "forward"
+        loss.backward()
+        del loss
+        yield "backward"
 
 
 class Ours:
@@ -58,12 +84,7 @@ class Ours:
         return self._train(inputs)
 
     def _train(self, inputs: list[dict[str, Any]]) -> Phases:
-        for features in inputs:
-            outputs = list(self._model(features).values())
-            yield "forward"
-            torch.autograd.backward(outputs, self._upstream)
-            del outputs
-            yield "backward"
+        yield from train(lambda features: self._model(features).values(), inputs, self._upstream)
         de.finalize_embedding_grads(self._model)
         yield "finalize"
         self._optimizer.step()
@@ -85,16 +106,14 @@ class SparseAdam:
         self._optimizer = torch.optim.SparseAdam([m.weight for m in self._modules], lr=LR)
         torch.sparse.check_sparse_tensor_invariants.disable()  # its default, without the warning
 
+    def _forward(self, microbatch: Microbatch) -> list[Tensor]:
+        return [
+            module(rows, offsets) if self._pooled else module(rows)
+            for module, (rows, offsets) in zip(self._modules, microbatch, strict=True)
+        ]
+
     def prepare(self, step: Step) -> Phases:
-        for microbatch in step:
-            outputs = [
-                module(rows, offsets) if self._pooled else module(rows)
-                for module, (rows, offsets) in zip(self._modules, microbatch, strict=True)
-            ]
-            yield "forward"
-            torch.autograd.backward(outputs, self._upstream)
-            del outputs
-            yield "backward"
+        yield from train(self._forward, step, self._upstream)
         self._optimizer.step()
         self._optimizer.zero_grad()
         yield "update"
