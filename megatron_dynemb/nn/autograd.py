@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from megatron_dynemb.kernels import HOST
 from megatron_dynemb.nn import unstepped
 from megatron_dynemb.parallel import averaging, gradients
 from megatron_dynemb.parallel.lookup import Lookup
@@ -35,10 +36,17 @@ def attach(lookup: Lookup | PooledLookup, calls: Sequence[Call]) -> Sequence[Ten
     weights = [call.weights for call in calls if call.weights is not None]
     if weights and any(call.needs_rows for call in calls):
         # A node of its own lets backward see whether it was asked for the tables too.
-        return _Lookup.apply(_LEAF.view(0), lookup, calls, *weights)
+        return _Lookup.apply(_leaf(lookup.device).view(0), lookup, calls, *weights)
     if any(call.trains for call in calls):
-        return _Lookup.apply(_LEAF, lookup, calls, *weights)
+        return _Lookup.apply(_leaf(lookup.device), lookup, calls, *weights)
     return _pool(lookup, calls)
+
+
+def _leaf(device: torch.device) -> Tensor:
+    """At the end of backward, torch waits only for the streams that leaves were first used on."""
+    if device is HOST:
+        return _LEAF
+    return torch.empty(0, device=device, dtype=torch.float32, requires_grad=True)
 
 
 def _pool(lookup: Lookup | PooledLookup, calls: Sequence[Call]) -> list[Tensor]:

@@ -45,11 +45,11 @@ class Bucket(NamedTuple):
             try:
                 for table, count in zip(tables, arriving_WT.sum(0).tolist(), strict=True):
                     table.sums.reserve_gradients(count)
+                sums = [table.sums.view for table in tables]
+                kernels.exchange.merge(sums, _narrow(tables), arriving_WT, received)
             except (RuntimeError, MemoryError) as error:
                 # The others have moved on, and hear of it when all agree to take the step.
-                return _note_loss(tables, error)
-            sums = [table.sums.view for table in tables]
-            kernels.exchange.merge(sums, _narrow(tables), arriving_WT, received)
+                _note_loss(tables, error)
 
         return add
 
