@@ -54,7 +54,7 @@ def test_more_new_keys_than_the_capacity():
     output = embedding(keys)
     assert torch.equal(output, first)
     output.sum().backward()
-    assert optimizer.clip_grad_norm_(100.0) == pytest.approx(20**0.5)
+    assert optimizer.clip_grad_norm_(100.0).item() == pytest.approx(20**0.5)
     optimizer.step()
     assert torch.equal(table.read(keys), first - (keys >= 7)[:, None].float())
     assert (table.num_rows(), table.stats().evictions) == (3, 7)
@@ -120,6 +120,7 @@ def _too_large():
     return error_of(zero_table, 2**16, capacity=2**31, storage=de.Storage(reserve=True))
 
 
+@pytest.mark.cpu_only  # a device would be filled before it refused, and its other users starved
 def test_a_capacity_that_cannot_fit_fails_at_set_up(ranks):
     for message in ranks(2).run(_too_large):
         assert "table 't': reserving its capacity takes" in message and "are free" in message

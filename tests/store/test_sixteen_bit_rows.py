@@ -48,7 +48,7 @@ def test_rounding_is_to_a_neighbour_and_right_on_average(dtype, start):
     spacing = (torch.nextafter(value, 2 * value) - value).item()
     rows = _one_step(dtype, start, spacing / 8)
     assert sorted(rows.unique().tolist(), key=abs) == [start, start + spacing]
-    assert (rows != start).float().mean() == pytest.approx(1 / 8, abs=0.004)  # 4 sigma
+    assert (rows != start).float().mean().item() == pytest.approx(1 / 8, abs=0.004)  # 4 sigma
 
 
 def test_rounding_follows_the_seed_and_not_the_layout_or_the_instruction_set(ranks, dtype):
@@ -69,7 +69,7 @@ def test_small_updates_add_up_over_steps(dtype):
         embedding(ids(1)).sum().backward()
         optimizer.step()
     row = table.read(ids(1))
-    assert row.mean() == pytest.approx(0.95, abs=0.003) and row.std() < 0.02
+    assert row.mean().item() == pytest.approx(0.95, abs=0.003) and row.std() < 0.02
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
