@@ -117,8 +117,8 @@ class _Call:
     def _gather(self, numbers: list[int]) -> list[list[int]]:
         if self.channel.size == 1:
             return [numbers]
-        on_host = "cpu" in dist.get_backend_config(self._group)
-        mine = torch.tensor(numbers, device="cpu" if on_host else "cuda")
+        backends = dist.get_backend_config(self._group)
+        mine = torch.tensor(numbers, device="cpu" if "cpu" in backends else backends.split(":")[0])
         theirs = [torch.empty_like(mine) for _ in range(self.channel.size)]
         dist.all_gather(theirs, mine, group=self._group)
         return torch.stack(theirs).tolist()
