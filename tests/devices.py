@@ -1,7 +1,8 @@
 """Runs tests that name no device on the one that `pytest --device` picks.
 
 Tables, dense layers and the tensors that a test makes go there. The package, torch and Megatron
-still get host tensors when they name no device, as they do after a user's `model.cuda()`.
+still get host tensors when they name no device, as they do after a user's `model.cuda()`. So does
+a test's code that runs inside backward.
 """
 
 import contextlib

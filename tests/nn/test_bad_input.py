@@ -30,7 +30,7 @@ BAD_CALLS = {
     "ids must be int64 or int32, not torch.bool": lambda t: de.Embedding(t)(THREE.bool()),
     "ids must be a tensor, not list": lambda t: de.Embedding(t)([1, 2]),
     "ids are on meta": lambda t: de.Embedding(t)(THREE.to("meta")),
-    "ids must be a dense tensor": lambda t: de.Embedding(t)(THREE.to_sparse()),
+    "ids must be a dense tensor": lambda t: de.Embedding(t)(THREE.cpu().to_sparse()),
     "at most 2,147,483,647 ids": lambda t: de.Embedding(t)(ids(1).expand(2**31)),
     "offsets[2] is 1, after 2": lambda t: bag(t, THREE, ids(0, 2, 1)),
     "offsets[1] is 4, past the end of the 3 ids": lambda t: bag(t, THREE, ids(0, 4)),

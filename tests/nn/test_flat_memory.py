@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
@@ -48,6 +49,7 @@ def test_a_step_allocates_the_same_on_ten_times_the_rows(ranks):
             assert small[1] >= 2000 * 16 * 4  # the profiler did see the outputs
 
 
+@pytest.mark.not_emulated("the profiler also counts the memory of the device's own Python")
 def test_a_thousand_forwards_without_grad_keep_nothing():
     table = de.Table("t", 16)
     embedding = de.Embedding(table)

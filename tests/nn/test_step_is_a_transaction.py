@@ -107,11 +107,11 @@ def test_evaluation_in_inference_mode_does_not_stop_training():
 
 def _recompute(reentrant, tensor_input):
     table, embedding, optimizer = zero_table()
-    scale = torch.ones((), requires_grad=True)
+    scale, keys = torch.ones((), requires_grad=True), ids(1, 1)
     if tensor_input:
-        output = checkpoint(lambda s: embedding(ids(1, 1)) * s, scale, use_reentrant=reentrant)
+        output = checkpoint(lambda s: embedding(keys) * s, scale, use_reentrant=reentrant)
     else:
-        output = checkpoint(embedding, ids(1, 1), use_reentrant=reentrant) * scale
+        output = checkpoint(embedding, keys, use_reentrant=reentrant) * scale
     output.sum().backward()
     return error_of(optimizer.step) or first_column(table, 1)
 
@@ -139,11 +139,12 @@ def test_zero_grad_on_an_ancestor_skips_a_bad_batch():
 
 def test_a_lookup_without_grad_inside_a_recomputed_region_owes_no_backward():
     table, embedding, optimizer = zero_table()
+    one, two = ids(1), ids(2)
 
     def region(scale):
         with torch.no_grad():
-            negatives = embedding(ids(2))
-        return (embedding(ids(1)) + negatives) * scale
+            negatives = embedding(two)
+        return (embedding(one) + negatives) * scale
 
     checkpoint(region, torch.ones((), requires_grad=True), use_reentrant=True).sum().backward()
     optimizer.step()
