@@ -119,7 +119,7 @@ CONTESTS = {
         ours=Entrant(Ours, _SEQ),
         rivals={"TorchRec MCH": Entrant(ManagedCollision, _SEQ)},
         target=Target(6),
-        others={"MCH, admitting no key": Entrant(partial(ManagedCollision, interval=100), _SEQ)},
+        others={"MCH, once in 100 steps": Entrant(partial(ManagedCollision, interval=100), _SEQ)},
     ),
     "new-keys": _against_ourselves("every key new", replace(_SEQ, new_keys=True), 3),
     "more-rows": _against_ourselves("10 times the rows", replace(_SEQ, spacing=10), 1.3),

@@ -26,8 +26,9 @@ from tools.bench.contests import CONTESTS, Contest
 from tools.bench.sides import Ours
 from tools.bench.turns import Outcome
 
-# Our tables ask for huge pages and keep their buffers. These give every side the same.
+# Huge pages and no page faults, for every side. Our large tables would otherwise have that alone.
 _MEMORY_SETTINGS = {
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
     "THP_MEM_ALLOC_ENABLE": "1",
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**40),
@@ -92,6 +93,9 @@ def main() -> None:
     )
     parser.add_argument("--steps", type=int, default=20, help="timed steps of each side")
     parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="for the results")
+    parser.add_argument(
+        "--plain-malloc", action="store_true", help="leave the allocators at their defaults"
+    )
     options = parser.parse_args()
     if options.steps < 2:
         parser.error("--steps must be at least 2")
@@ -102,7 +106,8 @@ def main() -> None:
         parser.error(f"{error.name} is not installed: run `make bench-speed`")
     except OSError as error:
         parser.error(f"--out: {error}")
-    os.environ.update(_MEMORY_SETTINGS)
+    if not options.plain_malloc:
+        os.environ.update(_MEMORY_SETTINGS)
     outcomes: dict[str, Outcome] = {}
     for name in options.only:
         print(f"{CONTESTS[name].title} ...", file=sys.stderr, flush=True)
