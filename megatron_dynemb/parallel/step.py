@@ -62,18 +62,25 @@ def _reserve(table: ShardedTable, new_rows: int) -> None:
             table.candidates.reserve(new_rows)
 
 
+def _counted_hits(tables: Sequence[ShardedTable]) -> list[int]:
+    """How many of the step's keys each shard has. Makes room first, if nothing has."""
+    if any(table.key_counts is None for table in tables):
+        make_room(tables)
+    hits = []
+    for table in tables:
+        assert table.key_counts is not None
+        if table.key_counts.new:  # an export may have added a plane since
+            _reserve(table, table.key_counts.new)
+        hits.append(table.key_counts.stored)
+    return hits
+
+
 def take(tables: Sequence[ShardedTable], updates: Sequence[kernels.step.Update]) -> None:
     """Admits, inserts, updates, scores and evicts, and ends the step. Collective."""
     if not tables:
         return
     with phase("update", tables[0]):
-        if any(table.key_counts is None for table in tables):
-            make_room(tables)
-        hits = []
-        for table in tables:
-            assert table.key_counts is not None
-            _reserve(table, table.key_counts.new)  # an export may have added a plane since
-            hits.append(table.key_counts.stored)
+        hits = _counted_hits(tables)
         bounds.advance_clocks(tables)
         sizes = [len(table.shard) for table in tables]
         for table in tables:
