@@ -159,10 +159,11 @@ __device__ void add_run(const Level& level, int64_t begin, Team team) {
   int64_t end = begin + 1;
   while (end < level.size && end % kSpan != 0 && level.sorted[end] == label) ++end;
 
-  const int64_t slot = label - level.labels.base, uses = opens_slot ? level.set.uses[slot] : 0;
+  const int64_t slot = label - level.labels.base;
+  const bool touched = opens_slot && level.set.uses[slot] != 0;
   float* row = opens_slot ? level.set.sums + slot * level.dim : level.next_rows + span * level.dim;
   for_columns<float>(level.dim, team, [&](Columns<4> columns) {
-    auto sum = columns.load(uses != 0 ? row : nullptr);  // an untouched slot holds garbage
+    auto sum = columns.load(touched ? row : nullptr);  // an untouched slot holds garbage
     for (int64_t i = begin; i < end; i += kAtOnce) add_terms(level, i, end, columns, sum);
     columns.put(row, sum);
   });
@@ -173,8 +174,12 @@ __device__ void add_run(const Level& level, int64_t begin, Team team) {
     total.counted_uses += level.term(i).counted_uses;
     total.score = larger(total.score, level.term(i).score);
   }
-  if (opens_slot) return note_uses(level.set, slot, uses, total.counted_uses, total.score);
-  level.next_terms[span] = total;
+  if (opens_slot) {
+    // Read again: kept across the sums, it spills a register on sm_100.
+    note_uses(level.set, slot, level.set.uses[slot], total.counted_uses, total.score);
+  } else {
+    level.next_terms[span] = total;
+  }
 }
 
 // Sorts all sets' terms, with one launch of each kind.

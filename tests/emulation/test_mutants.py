@@ -30,7 +30,7 @@ MUTANTS = {
         "accumulate.cu", "end % kSpan != 0", "(end + 1) % kSpan != 0", "hot keys", WRONG
     ),
     "a sum that starts from garbage": Mutant(
-        "accumulate.cu", "uses != 0 ? row : nullptr", "row", "training", WRONG
+        "accumulate.cu", "touched ? row : nullptr", "row", "training", WRONG
     ),
     "an atomic made plain": Mutant(
         "slots.cu",
