@@ -17,23 +17,22 @@ demo: $(if $(shell command -v nvidia-smi),.venv/.cuda,.venv/.installed)
 test: setup
 	$(BIN)/pytest
 
-# `test` in two halves, which need no CUDA part. `check-cuda` has the one file that they leave out.
+# `test` in three parts, which need no CUDA part. `check-cuda` has the one file that they leave out.
 test-core: .venv/.installed
-	$(BIN)/pytest --device cpu --ignore tests/mcore --ignore $(CUDA_BUILD_TEST)
+	$(BIN)/pytest --device cpu --ignore tests/mcore --ignore tests/emulation \
+		--ignore $(CUDA_BUILD_TEST)
 
 test-mcore: .venv/.installed
 	$(BIN)/pytest --device cpu tests/mcore
 
 test-emulated: .venv/.installed
+	$(BIN)/pytest --device cpu tests/emulation
 	$(BIN)/pytest --device emulated @.ci/emulated.txt
 
 # Compiles and links the CUDA part anew. A warning or a spilled register is an error.
-check-cuda: export DYNEMB_CUDA := 1
-check-cuda: export CPPFLAGS += -Wall -Werror
-check-cuda: export NVCC_APPEND_FLAGS += -Werror=all-warnings -Xcompiler=-Wall,-Werror \
-	-Xptxas=--warn-on-spills,--warning-as-error
+STRICT := -Werror=all-warnings -Xcompiler=-Wall,-Werror -Xptxas=--warn-on-spills,--warning-as-error
 check-cuda: .venv/.installed
-	$(BUILD_CUDA)
+	DYNEMB_CUDA=1 CPPFLAGS='-Wall -Werror' NVCC_APPEND_FLAGS='$(STRICT)' $(BUILD_CUDA)
 	touch .venv/.cuda
 	$(BIN)/pytest --device cpu $(CUDA_BUILD_TEST)
 
