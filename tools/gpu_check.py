@@ -94,7 +94,7 @@ class Check:
 
     def pytest(self, name: str, targets: list[str]) -> jobs.Job:
         record, device = f"--record={self.output / name}.jsonl", f"--device={self.options.device}"
-        plugins = "-p", "tests.recording", "-p", "no:cacheprovider"
+        plugins = "--config-file=pyproject.toml", "-p", "tests.recording", "-p", "no:cacheprovider"
         reports = "-v", "--tb=short", "--continue-on-collection-errors"
         return self._job(name, "-m", "pytest", *plugins, *reports, record, device, *targets)
 
