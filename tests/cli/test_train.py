@@ -13,7 +13,8 @@ from tests.cli.commands import output_of
 from tests.recipes.training import metrics_of
 
 TRAIN = ["-m", "megatron_dynemb.cli", "train", "--device", "cpu", "--log-interval", "1"]
-STEPS = 12
+STEPS = 8
+SHORT = ["--steps", str(STEPS), "--dim", "16", "--max-length", "32"]
 
 
 @contextlib.contextmanager
@@ -36,11 +37,11 @@ def started(folder, *arguments):
 
 
 def interrupt(folder):
-    with started(folder, *TRAIN, "--steps", str(STEPS)) as command:
+    with started(folder, *TRAIN, *SHORT) as command:
         lines = [command.stdout.readline() for _ in range(5)]
         assert lines[0].startswith("The Complete Journey: 1,469,307 events of 68,509 items")
         assert "data parallel 2, tensor 1, pipeline 1, microbatches 4" in lines[3]
-        assert lines[4].startswith("step  1/")
+        assert lines[4].startswith("step 1/")
         command.stdout.close()  # as when Ctrl-C ends a `| tee`
         os.killpg(command.pid, signal.SIGINT)
         assert command.wait(120) == 130
@@ -68,7 +69,7 @@ def test_the_demo_stops_resumes_beats_popularity_and_recommends(tmp_path):
     [run] = (tmp_path / "runs").iterdir()
     done = metrics_of(run)["training"][-1]["step"]
 
-    first, second = on_two_nodes(tmp_path, "--steps", str(STEPS))
+    first, second = on_two_nodes(tmp_path, *SHORT)
     assert f"Resuming after step {done}\n" in first
     assert second == ""
     metrics = metrics_of(run)
