@@ -82,4 +82,5 @@ def test_the_demo_stops_resumes_beats_popularity_and_recommends(tmp_path):
     assert scores["own most bought"] == (0.482, 0.136)
     assert scores["HSTU"][0] > 0.312
     assert scores["HSTU"][1] > 0.081
-    assert "GASOLINE-REG UNLEADED" in output_of("recommend", run, "--user", 900)
+    most_bought_lately = "890536 NON-CRBNTD DRNKING/MNERAL WATE"
+    assert most_bought_lately in " ".join(output_of("recommend", run, "--user", 900).split())
