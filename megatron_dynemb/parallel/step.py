@@ -81,24 +81,36 @@ def take(tables: Sequence[ShardedTable], updates: Sequence[kernels.step.Update])
         return
     with phase("update", tables[0]):
         hits = _counted_hits(tables)
-        bounds.advance_clocks(tables)
-        sizes = [len(table.shard) for table in tables]
-        for table in tables:
-            if table.placement.peers.size > 1:
-                averaging.note_step(table)
-            bounds.admit(table)
-        squares = [*map(columns.share_row_squares, tables, updates)]
-        kernels.step.update([table.sums.view for table in tables], updates, squares)
-        for table, size, count in zip(tables, sizes, hits, strict=True):
-            bounds.rescore(table, size)
-            table.key_counters.inserts += len(table.shard) - size
-            table.key_counters.hits += count
-            table.steps += 1
-            _keep_hot_rows_near(table)
-            table.end_working_set()
+        try:
+            _apply(tables, updates, hits)
+        except BaseException as error:  # such as a GPU that refuses scratch memory
+            for table in tables:  # a second try could count and update twice
+                table.lost = f"a step failed halfway and may be partly applied: {error!r}"
+                table.key_counts = None
+            raise
         bounds.enforce([table for table in tables if not table.drift])
         averaging.after_step(tables)
     lookahead.start_next_step(tables)
+
+
+def _apply(
+    tables: Sequence[ShardedTable], updates: Sequence[kernels.step.Update], hits: list[int]
+) -> None:
+    bounds.advance_clocks(tables)
+    sizes = [len(table.shard) for table in tables]
+    for table in tables:
+        if table.placement.peers.size > 1:
+            averaging.note_step(table)
+        bounds.admit(table)
+    squares = [*map(columns.share_row_squares, tables, updates)]
+    kernels.step.update([table.sums.view for table in tables], updates, squares)
+    for table, size, count in zip(tables, sizes, hits, strict=True):
+        bounds.rescore(table, size)
+        table.key_counters.inserts += len(table.shard) - size
+        table.key_counters.hits += count
+        table.steps += 1
+        _keep_hot_rows_near(table)
+        table.end_working_set()
 
 
 def _keep_hot_rows_near(table: ShardedTable) -> None:

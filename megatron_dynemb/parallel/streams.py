@@ -12,7 +12,6 @@ import torch
 from megatron_dynemb.kernels import HOST
 from megatron_dynemb.parallel.working_set import WorkingSet
 
-
 _of_thread = threading.local()
 
 

@@ -51,7 +51,7 @@ def _train(device, phase=None, number=0):
     return scenarios.contents(table), refusal is not None and refusal.left < 0
 
 
-@pytest.mark.parametrize("phase", ["forward", "backward", "step"])
+@pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_a_second_attempt_gives_the_same_rows(accelerator, phase):
     expected, _ = _train(scenarios.CPU)
     for number in itertools.count():
@@ -62,12 +62,13 @@ def test_a_second_attempt_gives_the_same_rows(accelerator, phase):
     assert number > 0
 
 
-def test_a_failed_exchange_can_be_repeated_or_stops_the_step(accelerator):
+@pytest.mark.parametrize("phase", ["finalize", "step"])
+def test_a_later_failure_can_be_repeated_or_stops_the_step(accelerator, phase):
     expected, _ = _train(scenarios.CPU)
     stopped = 0
     for number in itertools.count():
         try:
-            rows, refused = _train(accelerator, "finalize", number)
+            rows, refused = _train(accelerator, phase, number)
         except de.TableError as error:
             assert "part of its gradient was lost" in str(error)
             stopped += 1
