@@ -34,26 +34,30 @@ def reserve_capacity(table: ShardedTable) -> None:
         share = (limit or 0) / world
         rows = max(math.ceil(share * 17 / 16 + 6 * math.sqrt(share)), len(shard))
         needed = shard.bytes_for(rows - len(shard))
-        on_host = needed
-        if shard.device is not kernels.HOST:  # a GPU's allocator refuses what it does not have
-            on_host = max(rows - max(shard.weights.near_rows, len(shard)), 0) * shard.tier_bytes
-        _check_room(table, on_host, needed)
+        if shard.device is not kernels.HOST:
+            far = max(rows - max(shard.weights.near_rows, len(shard)), 0) * shard.tier_bytes
+            _check_room(table, shard.device, needed - far, needed - far)
+            _check_room(table, kernels.HOST, far, far)
+            shard.reserve(rows - len(shard))
+            continue
+        _check_room(table, kernels.HOST, needed, needed)
         shard.reserve(rows - len(shard))
         # Linux grants memory that it does not have, and kills the process that touches it.
         for pages in shard.planes.values():
             for page in pages.views(len(shard), rows):
-                if shard.device is kernels.HOST:
-                    _check_room(table, page.nbytes, needed)
-                    page.zero_()
+                _check_room(table, kernels.HOST, page.nbytes, needed)
+                page.zero_()
 
 
-def _check_room(table: ShardedTable, now: int, total: int) -> None:
-    available = memory.available_bytes()
+def _check_room(table: ShardedTable, device: torch.device, now: int, total: int) -> None:
+    available = memory.available_bytes(device)
     if available is not None and now > available:
+        remedy = "use more hosts" if device is kernels.HOST else "set Storage.device_bytes"
         raise table_error(
             table.name,
-            f"reserving its capacity takes {total / 2**30:,.1f} GiB on this rank, and only "
-            f"{available / 2**30:,.1f} GiB are free; lower the capacity or use more hosts",
+            f"reserving its capacity takes {total / 2**30:,.1f} GiB of this rank's {device.type} "
+            f"memory, and only {available / 2**30:,.1f} GiB are free; "
+            f"lower the capacity or {remedy}",
         )
 
 

@@ -54,8 +54,12 @@ def allocate_for_table(size: tuple[int, int], dtype: torch.dtype, device: torch.
     return memory
 
 
-def available_bytes() -> int | None:
-    """How much more memory this process can touch, where Linux says."""
+def available_bytes(device: torch.device) -> int | None:
+    """How much more memory this process can use there. Of the host, only Linux says."""
+    if device != kernels.HOST:
+        runtime = torch.get_device_module(device)
+        cached = runtime.memory_reserved(device) - runtime.memory_allocated(device)
+        return runtime.mem_get_info(device)[0] + cached
     try:
         meminfo = Path("/proc/meminfo").read_text()
     except OSError:

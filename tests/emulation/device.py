@@ -16,6 +16,7 @@ from tests.emulation.streams import NAME, launches, waits
 
 __all__ = ["BACKEND", "NAME", "add_device", "install", "launches", "shuffle", "waits"]
 
+_MEMORY = 4 << 30
 _libraries = []  # torch drops a library's kernels with the library
 
 
@@ -65,6 +66,8 @@ def _device_module():
         is_initialized=lambda: True,
         _is_in_bad_fork=lambda: False,
         memory_allocated=lambda device=None: sum(memory.on_device.values()),
+        memory_reserved=lambda device=None: sum(memory.on_device.values()),
+        mem_get_info=lambda device=None: (_MEMORY - sum(memory.on_device.values()), _MEMORY),
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         # As on CUDA, a seed gives other numbers than on the host.
         manual_seed_all=lambda seed: generator.manual_seed(seed ^ 0x5EED),

@@ -120,7 +120,6 @@ def _too_large():
     return error_of(zero_table, 2**16, capacity=2**31, storage=de.Storage(reserve=True))
 
 
-@pytest.mark.cpu_only  # a device would be filled before it refused, and its other users starved
 def test_a_capacity_that_cannot_fit_fails_at_set_up(ranks):
     for message in ranks(2).run(_too_large):
         assert "table 't': reserving its capacity takes" in message and "are free" in message
