@@ -2,7 +2,7 @@
 
 The kernel that FBGEMM generates has seven scalar instructions in the old SSE encoding among its AVX
 ones. Some processors, such as AMD's Zen 3, stop at each switch between the two, and that is then
-most of FBGEMM's step. No setting avoids it. The AVX encodings are as long and give the same bits,
+most of FBGEMM's step. No setting helps. The AVX encodings are as long and give the same bits,
 so this swaps them into the generated code, in this process only.
 """
 
