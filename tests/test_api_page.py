@@ -22,13 +22,14 @@ CLASSES = {
 }
 OWNERS = PACKAGES | CLASSES
 MENTIONS = re.findall(rf"`({'|'.join(OWNERS)})\.(\w+)(\([^`]*\))?`", PAGE)
+TORCHS = {"extra_repr", "step"}  # torch puts a wrapped `step` on a class with its first instance
 NEVER_CALLED = {"TableError", "TableStats"}
 
 
 def _public(owner):
     if owner in PACKAGES:
         return set(PACKAGES[owner].__all__)
-    return {name for name in vars(CLASSES[owner]) if name[0] != "_" and name != "extra_repr"}
+    return {name for name in vars(CLASSES[owner]) if name[0] != "_"} - TORCHS
 
 
 @pytest.mark.parametrize("owner", OWNERS)
