@@ -112,8 +112,8 @@ class HSTUConfig(LogConfig):
 PRESETS = {
     "demo": RunConfig(recipe=HSTUConfig(), training=TrainConfig(steps=500, weight_decay=0.5)),
     "long": RunConfig(
-        recipe=HSTUConfig(max_length=256, negatives=512, table_weight_decay=8.0),
-        training=TrainConfig(steps=800, batch_size=128, weight_decay=1.0),
+        recipe=HSTUConfig(max_length=256, negatives=1024, table_lr=0.002),
+        training=TrainConfig(steps=1000, lr=0.002, weight_decay=0.5),
     ),
     # The MovieLens-1M setting of Zhai et al. 2024.
     "movielens": RunConfig(
