@@ -133,6 +133,7 @@ def test_no_tensor_is_larger_than_a_block():
     assert 2048 < largest.elements <= 4096
 
 
+@pytest.mark.not_emulated("its autocast also narrows float64, unlike that of CUDA")
 def test_autocast_and_autograd_play_no_part(device):
     keys, rows, queries, _ = _case(0)
     with torch.autocast(device.type):
