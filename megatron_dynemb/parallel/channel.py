@@ -231,14 +231,18 @@ class Channel:
             work = dist.all_to_all_single(received, message, expected, sent, group, asynchronous)
         return Transfer(received, work, message, self._what)
 
+    def swap(self, what: str, outgoing: list[Tensor]) -> list[Tensor]:
+        """Sends `outgoing[r]` to rank r, and returns what each rank has sent here. Collective."""
+        if self.size == 1:
+            return outgoing
+        sent, message = [len(part) for part in outgoing], torch.cat(outgoing)
+        sent_W1 = torch.tensor(sent, device="cpu")[:, None]
+        got = self.agree(on_device(what, message.device), [0], sent_W1).counts_WT[:, 0].tolist()
+        return list(self.all_to_all(message, sent, got).received.split(got))
+
     def gather(self, what: str, items: Tensor) -> list[Tensor]:
         """Every rank's items, which may differ in number. Collective."""
-        if self.size == 1:
-            return [items]
-        mine_W1 = torch.full((self.size, 1), len(items), device="cpu")
-        sizes = self.agree(on_device(what, items.device), [0], mine_W1).counts_WT[:, 0].tolist()
-        copies = torch.cat([items] * self.size)
-        return list(self.all_to_all(copies, [len(items)] * self.size, sizes).received.split(sizes))
+        return self.swap(what, [items] * self.size)
 
     def sum(self, what: str, values: list[Any], dtype: torch.dtype) -> list[Any]:
         """Adds up the ranks' values. Collective."""

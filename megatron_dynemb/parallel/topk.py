@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_dynemb.parallel.channel import Channel
 from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
 
 NO_KEY = -(2**63)
@@ -65,7 +64,7 @@ def _round(
 
     def to_holders(items: Tensor) -> list[Tensor]:
         outgoing = [items if rank in holders else items[:0] for rank in range(channel.size)]
-        return _swap(channel, what, outgoing)
+        return channel.swap(what, outgoing)
 
     asked, excluded = to_holders(queries_QD), to_holders(excluded_E2)
     counts, asked_AD = [len(part) for part in asked], torch.cat(asked).double()
@@ -87,7 +86,7 @@ def _round(
         keys_AR = table.shard.take(rows, ["keys"])["keys"].expand_as(scores_AR)
         best = _highest(_side_by_side([best, _highest(TopK(keys_AR, scores_AR), k)]), k)
 
-    keys, scores = (_swap(channel, what, list(plane.split(counts))) for plane in best)
+    keys, scores = (channel.swap(what, list(plane.split(counts))) for plane in best)
     offers = _side_by_side([TopK(keys[rank], scores[rank]) for rank in holders])
     return _in_order(_highest(offers, k), k)
 
@@ -121,7 +120,7 @@ def _scores_by_columns(
             rows_RC = rows_RC[:, : len(cut)].double()
             products_RA = rows_RC @ asked_AD[:, cut.start : cut.stop].T
             outgoing.append(torch.cat([products_RA, rows_RC.square().sum(1, keepdim=True)], 1))
-        parts = _swap(channel, what, outgoing)
+        parts = channel.swap(what, outgoing)
         if rows := shares.get(channel.rank):
             sums = torch.stack([parts[rank] for rank in spread.ranks]).sum(0)
             products_RA, norms_R1 = sums[:, :-1], sums[:, -1:].sqrt().clamp(min=_SMALLEST_NORM)
@@ -129,15 +128,6 @@ def _scores_by_columns(
                 rows,
                 (products_RA / norms_R1 if normalize else products_RA).float().T.contiguous(),
             )
-
-
-def _swap(channel: Channel, what: str, outgoing: list[Tensor]) -> list[Tensor]:
-    """Sends `outgoing[r]` to rank r, and returns what each rank has sent here. Collective."""
-    if channel.size == 1:
-        return outgoing
-    sent, message = [len(part) for part in outgoing], torch.cat(outgoing)
-    got = channel.agree(what, [0], torch.tensor(sent, device="cpu")[:, None]).counts_WT[:, 0]
-    return list(channel.all_to_all(message, sent, got.tolist()).received.split(got.tolist()))
 
 
 def _unfilled(queries_QD: Tensor, k: int) -> TopK:
