@@ -22,9 +22,9 @@ struct Backward {
   const int32_t* slots;
   Share share;
 
-  void load(int64_t i, int64_t dim, int64_t most) const {
+  void load(int64_t i, int64_t dim) const {
     prefetch(target.uses + slots[i]);
-    prefetch(target.sums + slots[i] * dim, std::min(4 * dim, most));
+    prefetch(target.sums + slots[i] * dim, 4 * dim);
   }
 
   template <class Term>
@@ -41,7 +41,7 @@ struct Backward {
 inline void add_rows(const Backward b, const float* grad, int64_t dim) {
   const auto is_mine = [&](int64_t i) { return b.share.has(b.slots[i]); };
   for_each_selection(b.f.num_ids, is_mine, [&](const Selection& mine) {
-    RowsAhead ahead(0, mine.size(), [&](int64_t k, int64_t most) { b.load(mine[k], dim, most); });
+    const IdsAhead ahead(0, mine.size(), [&](int64_t k) { b.load(mine[k], dim); });
     for (int64_t k = 0; k < mine.size(); ++k) {
       ahead.reach(k);
       const float* row = grad + mine[k] * dim;
@@ -54,7 +54,7 @@ inline void add_rows(const Backward b, const float* grad, int64_t dim) {
 template <int64_t kDim>
 void add_plain_bags(const Backward b, const float* grad, Width<kDim>) {
   const Feature& f = b.f;
-  RowsAhead ahead(0, f.num_ids, [&](int64_t i, int64_t most) { b.load(i, kDim, most); });
+  const IdsAhead ahead(0, f.num_ids, [&](int64_t i) { b.load(i, kDim); });
   for (int64_t bag = 0; bag < f.num_bags; ++bag, grad += kDim) {
     const int64_t begin = f.bounds[bag], end = f.bounds[bag + 1];
     HeldRow<kDim> row;
@@ -70,8 +70,8 @@ void add_plain_bags(const Backward b, const float* grad, Width<kDim>) {
 
 inline void add_bags(const Backward b, const float* grad, int64_t dim) {
   const Feature& f = b.f;
-  RowsAhead ahead(0, f.num_ids, [&](int64_t i, int64_t most) {
-    if (b.share.has(b.slots[i])) b.load(i, dim, most);
+  const IdsAhead ahead(0, f.num_ids, [&](int64_t i) {
+    if (b.share.has(b.slots[i])) b.load(i, dim);
   });
   for (int64_t bag = 0; bag < f.num_bags; ++bag, grad += dim) {
     const float mean = f.pooling == Pooling::kMean ? 1.0f / bag_size(f, bag) : 1.0f;

@@ -9,7 +9,8 @@ namespace dynemb::cpu {
 
 // How many rows, or entries of a hash table, ahead of their use memory is asked for.
 constexpr int64_t kRowsAhead = 16;
-constexpr int64_t kEntriesAhead = 32;
+constexpr int64_t kIdsAhead = 32;  // further, since many ids repeat a row that is at hand
+constexpr int64_t kEntriesAhead = 64;
 
 // Any address will do, even null.
 inline void prefetch(const void* line) {
@@ -25,8 +26,25 @@ inline void prefetch(const void* row, int64_t bytes) {
   }
 }
 
-// Keeps rows loading ahead of a loop over items `begin` to `end - 1`. `load(i, bytes)` prefetches
-// up to that much of each row of item i.
+// Keeps rows loading ahead of a loop over ids `begin` to `end - 1`. `load(i)` prefetches id i's.
+template <class Load>
+class IdsAhead {
+ public:
+  IdsAhead(int64_t begin, int64_t end, Load load) : load_(load), end_(end) {
+    for (int64_t i = begin; i < std::min(begin + kIdsAhead, end); ++i) load_(i);
+  }
+
+  void reach(int64_t i) const {
+    if (i + kIdsAhead < end_) load_(i + kIdsAhead);
+  }
+
+ private:
+  Load load_;
+  int64_t end_;
+};
+
+// The same for items whose rows are all different. `load(i, bytes)` prefetches up to that much of
+// each row of item i.
 //
 // A prefetch holds the processor up while its address is translated. So a tight loop first asks
 // for one line of many rows, whose translations then overlap.

@@ -16,16 +16,19 @@ void add_outputs(Ranges& ranges, int64_t job, const Feature& f) {
 // Padding has null, unless `kPlain` says that there is none.
 template <class Element, bool kPlain = false>
 auto rows_of(const Feature& f, Range outputs, int64_t dim) {
-  const auto row = [slots = f.slots, addresses = f.set->addresses](int64_t i) {
+  const int32_t* slots = f.slots;
+  const void* const* addresses = f.set->addresses;
+  const auto row = [=](int64_t i) {
     const bool padding = !kPlain && slots[i] == kPadding;
     return padding ? nullptr : static_cast<const Element*>(addresses[slots[i]]);
   };
   const auto first_id = [&](int64_t i) { return f.pooling == Pooling::kNone ? i : f.bounds[i]; };
-  RowsAhead ahead(first_id(outputs.begin), first_id(outputs.end), [=](int64_t i, int64_t most) {
-    if (!kPlain && row(i) == nullptr) return;
-    prefetch(row(i), std::min<int64_t>(dim * sizeof(Element), most));
+  const int64_t end = first_id(outputs.end);
+  const IdsAhead ahead(first_id(outputs.begin), end, [=](int64_t i) {
+    prefetch(addresses + slots[std::min(i + kIdsAhead, end - 1)]);
+    if (kPlain || row(i) != nullptr) prefetch(row(i), dim * sizeof(Element));
   });
-  return [=](int64_t i) mutable {
+  return [=](int64_t i) {
     ahead.reach(i);
     return row(i);
   };

@@ -16,26 +16,30 @@ void find_all(const Index index, int64_t n, const KeyAt& key_at, int64_t* rows) 
   struct Search {
     int64_t at, key, bucket;
   } open[kGrain];
-  for (int64_t i = 0; i < n; ++i) open[i] = {i, key_at(i), index.home(key_at(i))};
-  for (int64_t round = 0; n > 0 && round < index.num_buckets; ++round) {
+  const auto round = [&](int64_t count, const auto& search_at) {
     int64_t left = 0;
     pipeline(
-        n,
+        count,
         [&](int64_t i) {
-          prefetch(index.buckets + open[i].bucket);
-          return index.buckets + open[i].bucket;
+          const Search search = search_at(i);
+          prefetch(index.buckets + search.bucket);
+          return search;
         },
-        [&](int64_t i, const Bucket* bucket) {
-          const Search search = open[i];
+        [&](int64_t, const Search search) {
+          const Bucket& bucket = index.buckets[search.bucket];
           uint32_t found = 0;
           for (int lane = 0; lane < Bucket::kLanes; ++lane) {
-            found |= bucket->rows[lane] & -static_cast<uint32_t>(bucket->keys[lane] == search.key);
+            found |= bucket.rows[lane] & -static_cast<uint32_t>(bucket.keys[lane] == search.key);
           }
           rows[search.at] = int64_t{found} - 1;
           open[left] = {search.at, search.key, index.next(search.bucket)};
-          left += (found == 0) & (bucket->overflow != 0);
+          left += (found == 0) & (bucket.overflow != 0);
         });
-    n = left;
+    return left;
+  };
+  n = round(n, [&](int64_t i) { return Search{i, key_at(i), index.home(key_at(i))}; });
+  for (int64_t rounds = 1; n > 0 && rounds < index.num_buckets; ++rounds) {
+    n = round(n, [&](int64_t i) { return open[i]; });
   }
 }
 
