@@ -110,10 +110,11 @@ void bind_views(nb::module_& m) {
   nb::class_<Features>(m, "Features")
       .def(nb::init<>())
       .def("add",
-           [](Features& features, WorkingSet* set, Pooling pooling, uintptr_t ids, int64_t num_ids,
+           [](Features& features, WorkingSet* set, int pooling, uintptr_t ids, int64_t num_ids,
               uintptr_t offsets, int64_t num_offsets, int64_t num_bags, uintptr_t weights,
               bool has_padding, int64_t padding, bool counted, uintptr_t scores) {
-             features.push_back({set, pooling, reinterpret_cast<const int64_t*>(ids), num_ids,
+             features.push_back({set, static_cast<Pooling>(pooling),
+                                 reinterpret_cast<const int64_t*>(ids), num_ids,
                                  reinterpret_cast<const int64_t*>(offsets), num_offsets, num_bags,
                                  has_padding, padding, reinterpret_cast<const float*>(weights),
                                  counted, reinterpret_cast<const int64_t*>(scores)});

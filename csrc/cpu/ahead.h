@@ -9,7 +9,7 @@ namespace dynemb::cpu {
 
 // How many rows, or entries of a hash table, ahead of their use memory is asked for.
 constexpr int64_t kRowsAhead = 16;
-constexpr int64_t kIdsAhead = 32;  // further, since many ids repeat a row that is at hand
+constexpr int64_t kIdsAhead = 24;  // many ids repeat a row that is at hand
 constexpr int64_t kEntriesAhead = 64;
 
 // Any address will do, even null.
@@ -19,9 +19,11 @@ inline void prefetch(const void* line) {
 }
 
 // The hardware streams the rest of a long row by itself.
+constexpr int64_t kMostPrefetched = 512;
+
 inline void prefetch(const void* row, int64_t bytes) {
   const uintptr_t start = reinterpret_cast<uintptr_t>(row);
-  for (int64_t at = 0; at < std::min<int64_t>(bytes, 512); at += 64) {
+  for (int64_t at = 0; at < std::min(bytes, kMostPrefetched); at += 64) {
     prefetch(reinterpret_cast<const void*>(start + at));
   }
 }
@@ -51,8 +53,12 @@ class IdsAhead {
 template <class Load>
 class RowsAhead {
  public:
-  RowsAhead(int64_t begin, int64_t end, Load load) : load_(load), burst_end_(begin), end_(end) {
-    for (; burst_end_ < std::min(begin + kRowsAhead, end); ++burst_end_) load_(burst_end_, kAll);
+  RowsAhead(int64_t begin, int64_t end, int64_t row_bytes, Load load)
+      : load_(load),
+        distance_(std::clamp<int64_t>(kBytesAhead / row_bytes, 4, 32)),
+        burst_end_(begin),
+        end_(end) {
+    for (; burst_end_ < std::min(begin + distance_, end); ++burst_end_) load_(burst_end_, kAll);
   }
 
   void reach(int64_t i) {
@@ -60,14 +66,14 @@ class RowsAhead {
       for (int64_t k = burst_end_; k < std::min(burst_end_ + kBurst, end_); ++k) load_(k, 1);
       burst_end_ += kBurst;
     }
-    if (i + kRowsAhead < end_) load_(i + kRowsAhead, kAll);
+    if (i + distance_ < end_) load_(i + distance_, kAll);
   }
 
  private:
-  static constexpr int64_t kBurst = 256, kAll = INT64_MAX;
+  static constexpr int64_t kBytesAhead = 2048, kBurst = 256, kAll = INT64_MAX;
 
   Load load_;
-  int64_t burst_end_, end_;
+  int64_t distance_, burst_end_, end_;
 };
 
 // Calls finish(i, start(i)) for each i below n, in order, with `start` running ahead.

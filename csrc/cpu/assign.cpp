@@ -24,12 +24,25 @@ void assign_feature(Feature& f) {
   f.last_slot = last;
 }
 
+// Whether no offset is bad, by a loop that vectorises.
+bool is_in_order(const Feature& f) {
+  if (f.num_offsets == 0) return true;
+  int64_t falls = 0;
+  run_vectorised([&, offsets = f.offsets, n = f.num_offsets] {
+    int64_t count = 0;
+    for (int64_t i = 1; i < n; ++i) count += offsets[i] < offsets[i - 1];
+    falls = count;
+  });
+  return falls == 0 && !f.is_bad_offset(0) && !f.is_bad_offset(f.num_offsets - 1);
+}
+
 }  // namespace
 
 std::pair<int64_t, int64_t> check_offsets(const Features& features) {
   for (size_t job = 0; job < features.size(); ++job) {
     const Feature& f = features[job];
-    for (int64_t i = 0; i < f.num_offsets; ++i) {
+    if (job + 1 < features.size()) prefetch(features[job + 1].offsets, kMostPrefetched);
+    for (int64_t i = is_in_order(f) ? f.num_offsets : 0; i < f.num_offsets; ++i) {
       if (f.is_bad_offset(i)) return {job, i};
     }
   }
@@ -45,7 +58,13 @@ void assign(Features& features, int32_t* scratch, int threads) {
   }
   const auto groups = group_by_set(features.size(), [&](int64_t i) { return features[i].set; });
   for_each_task(groups.size(), threads_for(total_ids(features), threads), [&](int64_t g) {
-    for (int64_t i : groups[g]) run_vectorised([&] { assign_feature(features[i]); });
+    for (int64_t i : groups[g]) {
+      if (i + 1 < static_cast<int64_t>(features.size())) {
+        prefetch(features[i + 1].ids, kMostPrefetched);
+        prefetch(features[i + 1].set, sizeof(WorkingSet));
+      }
+      run_vectorised([&] { assign_feature(features[i]); });
+    }
   });
 }
 

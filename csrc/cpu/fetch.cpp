@@ -52,15 +52,17 @@ void route_keys(const Sets& sets, int world, int64_t* counts, int32_t* order, in
 std::vector<int64_t> locate(const Sets& sets, int threads) {
   return unlocated_ranges(sets).sum<int64_t>(sets.size(), threads, [&](Range r) {
     const WorkingSet set = *sets[r.job];
-    const Shard shard = *set.shard;
+    const Spread spread = set.shard->spread;
+    const Pages weights = set.shard->weights;
     const Selection owned(r, [&](int64_t slot) {
-      return (set.rows[slot] != kElsewhere) & shard.spread.owns_row(set.keys[slot]);
+      return (set.rows[slot] != kElsewhere) & spread.owns_row(set.keys[slot]);
     });
     int64_t rows[kGrain], absent = 0;
-    find_all(shard.index, owned.size(), [&](int64_t i) { return set.keys[owned[i]]; }, rows);
+    prefetch(weights.pages);
+    find_all(set.shard->index, owned.size(), [&](int64_t i) { return set.keys[owned[i]]; }, rows);
     for (int64_t i = 0; i < owned.size(); ++i) {
       set.rows[owned[i]] = rows[i];
-      if (rows[i] != kAbsent) set.addresses[owned[i]] = shard.weights.at<void>(rows[i]);
+      if (rows[i] != kAbsent) set.addresses[owned[i]] = weights.at<void>(rows[i]);
       absent += rows[i] == kAbsent;
     }
     return absent;
@@ -110,7 +112,7 @@ void serve(const std::vector<Shard*>& shards, bool evaluating, int world, const 
       const auto stored = [&](int64_t i) {
         return found[i] == kAbsent ? nullptr : weights.at<Element>(found[i]);
       };
-      RowsAhead ahead(0, n, [&](int64_t i, int64_t most) {
+      RowsAhead ahead(0, n, weights.row_bytes, [&](int64_t i, int64_t most) {
         prefetch(stored(i), std::min<int64_t>(dim * sizeof(Element), most));
       });
       for (int64_t i = 0; i < n; ++i) {

@@ -12,7 +12,7 @@ template <class Element>
 void add_records(const WorkingSet set, const int32_t* slots, const char* records, Range r,
                  int64_t dim) {
   const GradientRecord layout(set, dim, sizeof(Element) == 2);
-  RowsAhead ahead(r.begin, r.end, [&](int64_t i, int64_t most) {
+  RowsAhead ahead(r.begin, r.end, 4 * dim, [&](int64_t i, int64_t most) {
     prefetch(set.sums + slots[i] * dim, std::min(4 * dim, most));
   });
   for (int64_t i = r.begin; i < r.end; ++i) {
@@ -80,7 +80,7 @@ void pack(const Sets& sets, const std::vector<bool>& bfloat16, int world, const 
       return set.sums + slots[i] * set.shard->dim + columns.begin;
     };
     run_at_width(columns.count, [&](int64_t dim) {
-      RowsAhead ahead(r.begin, r.end, [&](int64_t i, int64_t most) {
+      RowsAhead ahead(r.begin, r.end, 4 * dim, [&](int64_t i, int64_t most) {
         prefetch(sum_of(i), std::min(4 * dim, most));
       });
       for (int64_t i = r.begin; i < r.end; ++i) {

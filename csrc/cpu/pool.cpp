@@ -25,7 +25,7 @@ auto rows_of(const Feature& f, Range outputs, int64_t dim) {
   const auto first_id = [&](int64_t i) { return f.pooling == Pooling::kNone ? i : f.bounds[i]; };
   const int64_t end = first_id(outputs.end);
   const IdsAhead ahead(first_id(outputs.begin), end, [=](int64_t i) {
-    prefetch(addresses + slots[std::min(i + kIdsAhead, end - 1)]);
+    prefetch(addresses + slots[std::min(i + 2 * kIdsAhead, end - 1)]);
     if (kPlain || row(i) != nullptr) prefetch(row(i), dim * sizeof(Element));
   });
   return [=](int64_t i) {

@@ -62,6 +62,7 @@ T ordered_sum(int64_t n, const Term& term) {
   constexpr int kLanes = 16;
   T lanes[kLanes] = {};
   const int64_t whole = n / kLanes * kLanes;
+#pragma GCC unroll 8
   for (int64_t i = 0; i < whole; i += kLanes) {
 #pragma omp simd
     for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += term(i + lane);

@@ -33,7 +33,41 @@ inline bool is_new(const WorkingSet& set, int64_t slot) {
   return (set.uses[slot] > 1) & (set.rows[slot] == kAbsent);
 }
 
+struct KeyCounts {
+  int64_t absent = 0, stored = 0;  // of the keys with a counted use
+  int64_t unknown = 0;
+
+  void operator+=(const KeyCounts& more) { absent += more.absent, stored += more.stored; }
+};
+
+// A touched key that only other ranks looked up.
+inline bool is_unknown(const WorkingSet& set, int64_t slot) {
+  return (set.uses[slot] != 0) & (set.rows[slot] == kUnknown);
+}
+
+KeyCounts count_range(const WorkingSet set, Range r) {
+  KeyCounts counts;
+  run_vectorised([&] {
+    int64_t absent = 0, stored = 0, unknown = 0;
+    for (int64_t slot = r.begin; slot < r.end; ++slot) {
+      absent += is_new(set, slot);
+      stored += (set.uses[slot] > 1) & (set.rows[slot] >= 0);
+      unknown += is_unknown(set, slot);
+    }
+    counts = {absent, stored, unknown};
+  });
+  return counts;
+}
+
+void find_unknown(const WorkingSet set, Range r) {
+  const Selection unknown(r, [&](int64_t slot) { return is_unknown(set, slot); });
+  int64_t rows[kGrain];
+  find_all(set.shard->index, unknown.size(), [&](int64_t i) { return set.keys[unknown[i]]; }, rows);
+  for (int64_t i = 0; i < unknown.size(); ++i) set.rows[unknown[i]] = rows[i];
+}
+
 void insert_new(const WorkingSet& set) {
+  if (count_range(set, {0, 0, set.size}).absent == 0) return;  // far quicker than to select none
   Shard& shard = *set.shard;
   const auto test = [&](int64_t slot) { return is_new(set, slot); };
   for_each_selection(set.size, test, [&](const Selection& absent) {
@@ -81,15 +115,22 @@ void update_range(const WorkingSet set, const Update u, Range r, int64_t dim, in
   std::vector<float> wide(kNarrow ? dim : 0);
   const Selection touched(
       r, [&](int64_t slot) { return (set.uses[slot] != 0) & (set.rows[slot] >= 0); });
-  RowsAhead ahead(0, touched.size(), [&](int64_t i, int64_t most) {
+  Element* weights[kGrain];
+  float* states[kGrain];
+  for (int64_t i = 0; i < touched.size(); ++i) {
     const int64_t row = set.rows[touched[i]];
-    prefetch(shard.weights.at<Element>(row), std::min<int64_t>(dim * sizeof(Element), most));
-    if (stateful) prefetch(shard.state.at<float>(row), std::min(shard.state.row_bytes, most));
+    weights[i] = shard.weights.at<Element>(row);
+    states[i] = stateful ? shard.state.at<float>(row) : nullptr;
+  }
+  const int64_t bytes = dim * sizeof(Element);
+  RowsAhead ahead(0, touched.size(), bytes, [&](int64_t i, int64_t most) {
+    prefetch(weights[i], std::min(bytes, most));
+    prefetch(states[i], std::min(shard.state.row_bytes, most));
   });
   for (int64_t i = 0; i < touched.size(); ++i) {
     ahead.reach(i);
     const int64_t slot = touched[i], row = set.rows[slot];
-    Element* weight = shard.weights.at<Element>(row);
+    Element* weight = weights[i];
     if (row >= first_new) {
       if (slot < set.located) {
         copy_row(weight, static_cast<const Element*>(set.addresses[slot]), dim);
@@ -99,7 +140,7 @@ void update_range(const WorkingSet set, const Update u, Range r, int64_t dim, in
       initialise_state(shard, row);
     }
     shard.mark_changed(row);
-    float* state = stateful ? shard.state.at<float>(row) : nullptr;
+    float* state = states[i];
     const float* mean_square = set.mean_squares ? set.mean_squares + slot : nullptr;
     if constexpr (kNarrow) {
       copy_row(wide.data(), weight, dim);
@@ -130,32 +171,19 @@ std::vector<int64_t> count_zeros(const Sets& sets, int threads) {
 }
 
 std::pair<std::vector<int64_t>, std::vector<int64_t>> count_keys(const Sets& sets, int threads) {
-  const Ranges ranges = slot_ranges(sets);
-  const auto count = [&](const auto& test) {
-    return ranges.sum<int64_t>(sets.size(), threads, [&](Range r) {
-      const WorkingSet& set = *sets[r.job];
-      int64_t total = 0;
-      run_vectorised([&] {
-        int64_t passed = 0;
-        for (int64_t slot = r.begin; slot < r.end; ++slot) passed += test(set, slot);
-        total = passed;
-      });
-      return total;
-    });
-  };
-  ranges.run(threads, [&](Range r) {  // keys that only other ranks looked up
+  const auto totals = slot_ranges(sets).sum<KeyCounts>(sets.size(), threads, [&](Range r) {
     const WorkingSet set = *sets[r.job];
-    const Selection unknown(
-        r, [&](int64_t slot) { return (set.uses[slot] != 0) & (set.rows[slot] == kUnknown); });
-    int64_t rows[kGrain];
-    find_all(
-        set.shard->index, unknown.size(), [&](int64_t i) { return set.keys[unknown[i]]; }, rows);
-    for (int64_t i = 0; i < unknown.size(); ++i) set.rows[unknown[i]] = rows[i];
+    const KeyCounts counts = count_range(set, r);
+    if (counts.unknown == 0) return counts;
+    find_unknown(set, r);
+    return count_range(set, r);
   });
-  return {count([](const WorkingSet& set, int64_t slot) { return is_new(set, slot); }),
-          count([](const WorkingSet& set, int64_t slot) {
-            return (set.uses[slot] > 1) & (set.rows[slot] >= 0);
-          })};
+  std::vector<int64_t> absent, stored;
+  for (const KeyCounts& total : totals) {
+    absent.push_back(total.absent);
+    stored.push_back(total.stored);
+  }
+  return {absent, stored};
 }
 
 void update(const Sets& sets, const std::vector<Update>& updates, int threads) {

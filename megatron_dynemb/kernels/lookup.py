@@ -1,14 +1,14 @@
 """Kernels for the forward and backward of a lookup."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from megatron_dynemb.kernels.library import HOST, SetView, device_of, empty, native, run
 
-_POOLING = {pooling.name: pooling for pooling in native.Pooling}
+_POOLING = {pooling.name: pooling.value for pooling in native.Pooling}
 
 
 class Routes(NamedTuple):
@@ -28,41 +28,44 @@ class Claim(NamedTuple):
     routes: Routes | None  # with several ranks
 
 
+class Feature(Protocol):
+    """`Feature` of csrc/common/working_set.h. Tensors are contiguous, and int64 or float32."""
+
+    ids: Tensor
+    pooling: str
+    offsets: Tensor | None
+    num_bags: int
+    weights: Tensor | None
+    padding: int | None
+    counted: bool
+    scores: Tensor | None
+
+
 class Features:
-    """The features of one lookup. Each kernel runs once for all of them.
+    """The features of one lookup, each with its working set. Each kernel runs once for all.
 
     The caller keeps ids and offsets alive until `claim`, weights and scores for longer.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, features: Sequence[Feature], sets: Sequence[SetView]) -> None:
         self._native = native.Features()
-
-    def add(
-        self,
-        working_set: SetView,
-        ids: Tensor,
-        pooling: str = "none",
-        offsets: Tensor | None = None,
-        num_bags: int = 0,
-        weights: Tensor | None = None,
-        padding: int | None = None,
-        counted: bool = True,
-        scores: Tensor | None = None,
-    ) -> None:
-        self._native.add(
-            working_set,
-            _POOLING[pooling],
-            ids.data_ptr(),
-            ids.numel(),
-            0 if offsets is None else offsets.data_ptr(),
-            0 if offsets is None else offsets.numel(),
-            num_bags,
-            0 if weights is None else weights.data_ptr(),
-            padding is not None,
-            padding or 0,
-            counted,
-            0 if scores is None else scores.data_ptr(),
-        )
+        add = self._native.add
+        for f, working_set in zip(features, sets, strict=True):
+            offsets = f.offsets
+            add(
+                working_set,
+                _POOLING[f.pooling],
+                f.ids.data_ptr(),
+                f.ids.numel(),
+                0 if offsets is None else offsets.data_ptr(),
+                0 if offsets is None else offsets.numel(),
+                f.num_bags,
+                0 if f.weights is None else f.weights.data_ptr(),
+                f.padding is not None,
+                f.padding or 0,
+                f.counted,
+                0 if f.scores is None else f.scores.data_ptr(),
+            )
 
     def find_bad_offset(self, sets: list[SetView]) -> tuple[int, int] | None:
         """The feature and the position of the first offset that is out of order or range."""
@@ -94,7 +97,7 @@ class Features:
         return self._native.last_slot(feature)
 
     def pool(self, outputs: Sequence[Tensor]) -> None:
-        run(self._device, "pool", self._native, [output.data_ptr() for output in outputs])
+        run(self._device, "pool", self._native, [*map(Tensor.data_ptr, outputs)])
 
     def accumulate(self, grads: Sequence[Tensor | None], targets: Sequence[SetView]) -> None:
         addresses = [0 if grad is None else grad.data_ptr() for grad in grads]

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from megatron_dynemb.kernels.library import SetView, device_of, native, run
 
+_RULES = {rule.name: rule for rule in native.Rule}
+
 
 class Update(NamedTuple):
     """One table's settings for one step."""
@@ -39,7 +41,7 @@ def update(
     sets: list[SetView], updates: Sequence[Update], mean_squares: Sequence[Tensor | None]
 ) -> None:
     """Scales the gradient, inserts new keys and updates touched rows, in one pass."""
-    settings = [native.Update(native.Rule[rule], *numbers) for rule, *numbers in updates]
+    settings = [native.Update(_RULES[rule], *numbers) for rule, *numbers in updates]
     for view, squares in zip(sets, mean_squares, strict=True):
         view.mean_squares = 0 if squares is None else squares.data_ptr()
     run(device_of(sets), "update", sets, settings)

@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from megatron_dynemb.kernels import HOST
 from megatron_dynemb.nn import unstepped
+from megatron_dynemb.nn.inputs import Jagged
 from megatron_dynemb.parallel import averaging, gradients
 from megatron_dynemb.parallel.lookup import Lookup
 from megatron_dynemb.parallel.phases import phase
@@ -24,7 +25,10 @@ class Call(Query):
     shape: tuple[int, ...] = ()
     dtype: torch.dtype = torch.float32
     training: bool = True  # the table's mode, as a module
+    ragged: Jagged | None = None  # the input, if the output is to be ragged like it
 
+
+_MANY_OUTPUTS = 4
 
 # Makes the outputs require grad. It is not a Parameter, so DDP and optimizers never see it.
 with torch.inference_mode(False):
@@ -49,20 +53,25 @@ def _leaf(device: torch.device) -> Tensor:
     return torch.empty(0, device=device, dtype=torch.float32, requires_grad=True)
 
 
-def _pool(lookup: Lookup | PooledLookup, calls: Sequence[Call]) -> list[Tensor]:
-    # Each output is a tensor of its own, since a pipeline stage may not return a view.
-    pooled = [torch.empty(call.shape, dtype=torch.float32, device=lookup.device) for call in calls]
+def _pool(lookup: Lookup | PooledLookup, calls: Sequence[Call]) -> Sequence[Tensor]:
+    pooled = _allocate([call.shape for call in calls], lookup.device)
     lookup.pool(pooled)
-    return [
-        tensor if call.dtype is torch.float32 else tensor.to(call.dtype)
-        for tensor, call in zip(pooled, calls, strict=True)
-    ]
+    if {call.dtype for call in calls} == {torch.float32}:
+        return pooled
+    return [tensor.to(call.dtype) for tensor, call in zip(pooled, calls, strict=True)]
 
 
-def _for_kernels(grad: Tensor | None) -> Tensor | None:
-    if grad is None or (grad.dtype is torch.float32 and grad.is_contiguous()):
-        return grad
-    return grad.float().contiguous()
+def _allocate(shapes: list[tuple[int, ...]], device: torch.device) -> Sequence[Tensor]:
+    """No output is a view, since a pipeline stage may not return one.
+
+    Many of one kind share a block, because allocating a small one takes as long as filling it.
+    """
+    tail = shapes[0][1:]
+    if len(shapes) < _MANY_OUTPUTS or not tail or {shape[1:] for shape in shapes} != {tail}:
+        return [torch.empty(*shape, dtype=torch.float32, device=device) for shape in shapes]
+    rows = [shape[0] for shape in shapes]
+    block = torch.empty(sum(rows), *tail, dtype=torch.float32, device=device)
+    return block.unsafe_split_with_sizes(rows)
 
 
 class _Lookup(torch.autograd.Function):
@@ -83,32 +92,46 @@ class _Lookup(torch.autograd.Function):
         return tuple(pooled)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *output_grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        lookup: Lookup = ctx.lookup
-        calls: Sequence[Call] = ctx.calls
-        lookup.check_open()
-        averaging.wait([call.table for call in calls])  # if the model's forward has not
-        weights = ctx.saved_tensors  # raises if they were changed in place
-        with phase("accumulate", calls[0].table):
-            grads = [_for_kernels(grad) for grad in output_grads]
-            weighted = [i for i, call in enumerate(calls) if call.weights is not None]
-            weight_grads = [
-                lookup.weight_gradients(i, grad).view_as(weight)
-                if needed and (grad := grads[i]) is not None
-                else None
-                for i, weight, needed in zip(
-                    weighted, weights, ctx.needs_input_grad[3:], strict=True
-                )
-            ]
-            if ctx.anchor_node is None or torch._C._will_engine_execute_node(ctx.anchor_node):
-                tables = lookup.accumulate(grads)
-            else:
-                tables = []
-        unstepped.note_gradients(tables)
-        if eager := [table for table in tables if table.spec.exchange.mode == "immediate"]:
-            gradients.send_to_owners("backward", eager)
-        return None, None, None, *weight_grads
+        if torch.is_grad_enabled():  # create_graph=True
+            return once_differentiable(_backward)(ctx, *output_grads)
+        return _backward(ctx, *output_grads)
+
+
+def _backward(ctx: Any, *output_grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    lookup: Lookup = ctx.lookup
+    calls: Sequence[Call] = ctx.calls
+    lookup.check_open()
+    averaging.wait(lookup.tables)  # if the model's forward has not
+    weights = ctx.saved_tensors  # raises if they were changed in place
+    with phase("accumulate", calls[0].table):
+        grads = [
+            g if g is None or (g.dtype is torch.float32 and g.is_contiguous()) else _converted(g)
+            for g in output_grads
+        ]
+        weight_grads = _weight_gradients(ctx, weights, grads) if weights else []
+        asked = ctx.anchor_node is None or torch._C._will_engine_execute_node(ctx.anchor_node)
+        tables = lookup.accumulate(grads) if asked else []
+    unstepped.note_gradients(tables)
+    if eager := [table for table in tables if table.spec.exchange.mode == "immediate"]:
+        gradients.send_to_owners("backward", eager)
+    return None, None, None, *weight_grads
+
+
+def _converted(grad: Tensor) -> Tensor:
+    return grad.float().contiguous()
+
+
+def _weight_gradients(
+    ctx: Any, weights: Sequence[Tensor], grads: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    weighted = [i for i, call in enumerate(ctx.calls) if call.weights is not None]
+    return [
+        ctx.lookup.weight_gradients(i, grad).view_as(weight)
+        if needed and (grad := grads[i]) is not None
+        else None
+        for i, weight, needed in zip(weighted, weights, ctx.needs_input_grad[3:], strict=True)
+    ]
 
 
 def will_be_recomputed() -> bool:
@@ -126,6 +149,9 @@ def in_backward() -> bool:
 
 def is_traced() -> bool:
     """A trace would record only the allocation of the outputs, and replay garbage."""
+    if torch._C._is_tracing():
+        return True
+    if not torch._C._len_torch_dispatch_stack():
+        return False
     kinds = torch._C._TorchDispatchModeKey
-    modes = (torch._C._get_dispatch_mode(kind) for kind in (kinds.PROXY, kinds.FAKE))
-    return torch.jit.is_tracing() or any(mode is not None for mode in modes)
+    return any(torch._C._get_dispatch_mode(kind) is not None for kind in (kinds.PROXY, kinds.FAKE))

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,15 +37,17 @@ MakeCalls = Callable[[], list[Call]]
 
 
 @torch.compiler.disable
-def look_up(tables: Sequence[Table], make_calls: MakeCalls) -> Sequence[Tensor]:
-    """Collective over the tables' shard groups, with one exchange in each."""
+def look_up(tables: Sequence[Table], make_calls: MakeCalls) -> dict[Any, Any]:
+    """Each feature's output. Collective, with one exchange in each of the tables' shard groups."""
     with phase("lookup", tables[0]._sharded):
         calls, groups = _checked(tables, make_calls)
-        outputs: dict[Call, Tensor] = {}
+        outputs: dict[Any, Any] = {call.feature: None for call in calls}  # in their order
 
         def produce(lookup: Lookup | PooledLookup, some: list[Call]) -> None:
             """At once, since the next lookup may free the rows of this one."""
-            outputs.update(zip(some, autograd.attach(lookup, some), strict=True))
+            for call, rows in zip(some, autograd.attach(lookup, some), strict=True):
+                ragged = call.ragged
+                outputs[call.feature] = rows if ragged is None else ragged._replace(values=rows)
 
         def fetch(channel: Channel, some: list[Call]) -> None:
             keep_rows = any(call.needs_rows for call in some if call.weights is not None)
@@ -56,7 +58,7 @@ def look_up(tables: Sequence[Table], make_calls: MakeCalls) -> Sequence[Tensor]:
             if pooled := _fetch_unless_pooled("lookup", channel, group, fetch):
                 produce(PooledLookup(channel, _describe("lookup", channel, pooled), pooled), pooled)
         _track_recompute(calls)
-        return [outputs[call] for call in calls]
+        return outputs
 
 
 @torch.compiler.disable
@@ -113,7 +115,7 @@ def _checked(
 ) -> tuple[list[Call], list[tuple[Channel, list[Call]]]]:
     """The calls, and the same by shard group. The widest is first, and hears of errors."""
     channels = {table._sharded.placement.channel for table in tables}
-    widest = min(channels, key=_widest_first)
+    widest = min(channels, key=_widest_first) if len(channels) > 1 else next(iter(channels))
     with widest.sharing_errors(f"lookup of table {tables[0].name!r}"):
         if autograd.is_traced():
             problem = "a lookup cannot be traced or exported; to serve it, see de.export"
@@ -122,11 +124,16 @@ def _checked(
         groups = [(widest, calls)] if len(channels) == 1 else _by_channel(calls)
         if len(groups) > 1:
             check_offsets(calls)
-        zeros = [call for call in calls if call.table.spec.missing == "zeros"]
-        if zeros and len({call.evaluating for call in zeros}) > 1:
-            problem = "the tables of a collection must all be in training or all in evaluation"
-            raise table_error(zeros[0].table.name, problem)
+        if len({call.training for call in calls}) > 1:
+            _check_modes(calls)
     return calls, groups
+
+
+def _check_modes(calls: list[Call]) -> None:
+    zeros = [call for call in calls if call.table.spec.missing == "zeros"]
+    if len({call.evaluating for call in zeros}) > 1:
+        problem = "the tables of a collection must all be in training or all in evaluation"
+        raise table_error(zeros[0].table.name, problem)
 
 
 def _by_channel(calls: list[Call]) -> list[tuple[Channel, list[Call]]]:

@@ -13,7 +13,6 @@ from megatron_dynemb.nn.modules import Embedding, EmbeddingBag
 from megatron_dynemb.nn.namesakes import unify
 
 Features = Mapping[str, Tensor | Jagged]
-_Given = list[tuple[str, Any, Tensor | Jagged]]  # each feature, its module and its input
 
 
 class EmbeddingCollection(nn.Module):
@@ -61,14 +60,7 @@ class EmbeddingCollection(nn.Module):
         `features` is a dict of some or all features, or TorchRec's `KeyedJaggedTensor` with all.
         `count` is one value for all features, or like `scores` a dict for some.
         """
-        given: _Given = []
-        outputs = calls.look_up(
-            self._tables, lambda: self._check(features, given, self._uses(count, scores))
-        )
-        return {
-            feature: module._result(input, rows)
-            for (feature, module, input), rows in zip(given, outputs, strict=True)
-        }
+        return calls.look_up(self._tables, lambda: self._check(features, self._uses(count, scores)))
 
     def prefetch(
         self,
@@ -81,7 +73,7 @@ class EmbeddingCollection(nn.Module):
         """Starts fetching the rows of a later call in this step, or in the next. Collective."""
 
         def check() -> list[Call]:
-            return self._check(features, [], self._uses(count, scores, ahead=True))
+            return self._check(features, self._uses(count, scores, ahead=True))
 
         calls.prefetch(self._tables, check, next_step)
 
@@ -102,22 +94,19 @@ class EmbeddingCollection(nn.Module):
             if name not in self._positions:
                 raise self._error(f"has no feature {name!r}; it has {list(self._positions)}")
 
-    def _check(self, features: Any, given: _Given, uses: dict[str, calls.Use]) -> list[Call]:
-        """Also fills `given` with the inputs, in the collection's order."""
+    def _check(self, features: Any, uses: dict[str, calls.Use]) -> list[Call]:
+        """In the collection's order."""
         if hasattr(features, "to_dict") and hasattr(features, "weights_or_none"):
             features = self._from_torchrec(features)
         elif not isinstance(features, Mapping) or not features:
             raise self._error(f"takes a dict of one or more features, not {features!r:.80}")
-        modules = self._modules
-        given += [
-            (name, modules[position], features[name])
+        if not features.keys() <= self._positions.keys():
+            self._check_names(features)
+        modules: dict[str, Any] = self._modules
+        return [
+            modules[position]._check(name, uses.get(name, calls.PLAIN), features[name])
             for name, position in self._positions.items()
             if name in features
-        ]
-        if len(given) < len(features):
-            self._check_names(features)
-        return [
-            module._check(name, uses.get(name, calls.PLAIN), input) for name, module, input in given
         ]
 
     def _from_torchrec(self, keyed: Any) -> Features:

@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensor
 
 from megatron_dynemb import kernels
 from megatron_dynemb.config import CustomScore
-from megatron_dynemb.parallel.query import Query, input_error
+from megatron_dynemb.parallel.query import input_error
 from megatron_dynemb.parallel.sharded_table import ShardedTable
 
 MAX_IDS = 2**31 - 1  # positions in a feature are 32-bit
@@ -76,9 +76,16 @@ def boundaries(
     return checked, bags
 
 
-def scores(query: Query, count: object, value: object, *, needed: bool) -> Tensor | None:
+def scores(
+    table: ShardedTable,
+    feature: str | None,
+    ids: Tensor,
+    count: object,
+    value: object,
+    *,
+    needed: bool,
+) -> Tensor | None:
     """A copy of a call's scores, since backward reads them. `needed` if the call will score."""
-    table, feature = query.table, query.feature
     if not isinstance(count, bool):
         raise input_error(table, feature, f"count must be True or False, not {count!r}")
     if value is None:
@@ -89,7 +96,7 @@ def scores(query: Query, count: object, value: object, *, needed: bool) -> Tenso
         raise input_error(table, feature, "scores need eviction by LRU, TTL or CustomScore")
     if not count:
         raise input_error(table, feature, "scores do not go with count=False, which scores nothing")
-    return scores_like(table, feature, value, query.ids)
+    return scores_like(table, feature, value, ids)
 
 
 def scores_like(table: ShardedTable, feature: str | None, value: object, ids: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from megatron_dynemb.nn.table import Table
 from megatron_dynemb.parallel import averaging, binding, fetch, gradients
 from megatron_dynemb.parallel.channel import Channel, in_words
 from megatron_dynemb.parallel.placement import Site
-from megatron_dynemb.parallel.sharded_table import ShardedTable, by_channel
+from megatron_dynemb.parallel.sharded_table import ShardedTable, shared_channels
 from megatron_dynemb.store.memory import wait_for_device
 
 Model = nn.Module | Sequence[nn.Module]  # a module, or a rank's chunks of a pipeline
@@ -116,7 +116,7 @@ def join(model: Model) -> Iterator[None]:
 
     A rank that leaves the block serves the others' lookups and reads until all have left.
     """
-    channels = [channel for channel, _ in by_channel(states_of(model)) if channel.size > 1]
+    channels = shared_channels(states_of(model))
     try:
         yield
     except TableError:

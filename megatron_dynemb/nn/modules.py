@@ -63,24 +63,46 @@ class TableModule(nn.Module):
         """`self.table`, which as a submodule is many times slower to reach."""
         return self._modules["table"]  # type: ignore[return-value]
 
-    def _complete(
-        self, call: Call, table: Table, feature: str | None, shape: tuple[int, ...], use: calls.Use
+    def _call(
+        self,
+        table: Table,
+        feature: str | None,
+        use: calls.Use,
+        ids: Tensor,
+        pooling: str,
+        offsets: Tensor | None,
+        bags: int,
+        weights: Tensor | None,
     ) -> Call:
-        """Fills in a call that has its ids and bags."""
-        sharded, spec = call.table, call.table.spec
-        call.feature, call.padding, call.training = feature, self.padding_idx, table.training
-        call.trains = not sharded.frozen and torch.is_grad_enabled()
-        call.evaluating = not call.training and spec.missing == "zeros"
-        if call.trains and call.evaluating:
+        """Completes checked input."""
+        sharded, training = table._sharded, table.training
+        trains = not sharded.frozen and torch.is_grad_enabled()
+        evaluating = not training and sharded.spec.missing == "zeros"
+        if trains and evaluating:
             problem = "missing='zeros' cannot train after model.eval(); use torch.no_grad()"
             raise input_error(sharded, feature, problem)
-        if use is not calls.PLAIN or spec.eviction is not None:
-            needed = call.trains and not use.ahead
-            call.scores = inputs.scores(call, use.counted, use.scores, needed=needed)
-            call.counted = use.counted
-        call.split_over_tp = self.tp_input == "split"
-        call.shape, call.dtype = (*shape, sharded.dim), self.output_dtype or table._output_dtype
-        return call
+        scores = None
+        if use is not calls.PLAIN or sharded.spec.eviction is not None:
+            needed = trains and not use.ahead
+            scores = inputs.scores(sharded, feature, ids, use.counted, use.scores, needed=needed)
+        return Call(  # by position, which is twice as fast
+            sharded,
+            ids,
+            pooling,
+            offsets,
+            bags,
+            weights,
+            self.padding_idx,
+            use.counted,
+            scores,
+            trains,
+            evaluating,
+            self.tp_input == "split",
+            feature,
+            (*ids.shape, sharded.dim) if pooling == "none" else (bags, sharded.dim),
+            self.output_dtype or table._output_dtype,
+            training,
+        )
 
     def extra_repr(self) -> str:
         defaults = {"padding_idx": None, "output_dtype": None, "tp_input": "replicated"}
@@ -133,8 +155,7 @@ class Embedding(TableModule):
             scores: An integer for each id, such as a timestamp, for the table's eviction.
         """
         use = calls.Use(count, scores)
-        (rows,) = calls.look_up([self._table()], lambda: [self._check(None, use, input)])
-        return self._result(input, rows)
+        return calls.look_up([self._table()], lambda: [self._check(None, use, input)])[None]
 
     def prefetch(
         self,
@@ -150,16 +171,15 @@ class Embedding(TableModule):
 
     def _check(self, feature: str | None, use: calls.Use, input: Tensor | Jagged) -> Call:
         table = self._table()
-        sharded, offsets = table._sharded, None
-        if isinstance(input, Jagged):
-            ids = inputs.integers(sharded, feature, "ids", input.values)
-            offsets, _ = inputs.boundaries(sharded, feature, ids, input.offsets, closed=True)
-        else:
+        sharded = table._sharded
+        if not isinstance(input, Jagged):
             ids = inputs.integers(sharded, feature, "ids", input)
-        return self._complete(Call(sharded, ids, "none", offsets), table, feature, ids.shape, use)
-
-    def _result(self, input: Tensor | Jagged, rows: Tensor) -> Tensor | Jagged:
-        return input._replace(values=rows) if isinstance(input, Jagged) else rows
+            return self._call(table, feature, use, ids, "none", None, 0, None)
+        ids = inputs.integers(sharded, feature, "ids", input.values)
+        offsets, _ = inputs.boundaries(sharded, feature, ids, input.offsets, closed=True)
+        call = self._call(table, feature, use, ids, "none", offsets, 0, None)
+        call.ragged = input
+        return call
 
 
 class EmbeddingBag(TableModule):
@@ -211,7 +231,7 @@ class EmbeddingBag(TableModule):
         `count` and `scores` are as in `Embedding`.
         """
         arguments = None, calls.Use(count, scores), input, offsets, per_sample_weights
-        return calls.look_up([self._table()], lambda: [self._check(*arguments)])[0]
+        return calls.look_up([self._table()], lambda: [self._check(*arguments)])[None]
 
     def prefetch(
         self,
@@ -245,7 +265,7 @@ class EmbeddingBag(TableModule):
         if offsets is not None:
             offsets, bags = inputs.boundaries(sharded, feature, ids, offsets, closed)
         elif ids.dim() == 2:
-            bags = len(ids)
+            bags = ids.shape[0]
             offsets = torch.arange(bags, device=ids.device) * ids.shape[1]
         else:
             problem = f"ids of shape {tuple(ids.shape)} need offsets, or the shape [bags, length]"
@@ -254,11 +274,7 @@ class EmbeddingBag(TableModule):
             if self.mode != "sum":
                 raise input_error(sharded, feature, f"weights need mode='sum', not {self.mode!r}")
             weights = inputs.floats(sharded, feature, "weights", weights, ids.shape)
-        call = Call(sharded, ids, self.mode, offsets, bags, weights)
-        return self._complete(call, table, feature, (bags,), use)
-
-    def _result(self, input: Tensor | Jagged, rows: Tensor) -> Tensor:
-        return rows
+        return self._call(table, feature, use, ids, self.mode, offsets, bags, weights)
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [f"mode={self.mode!r}", super().extra_repr()]))

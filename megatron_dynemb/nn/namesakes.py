@@ -12,6 +12,8 @@ def unify(tables: Iterable[Table]) -> list[Table]:
     for table in tables:
         by_name.setdefault(table.name, []).append(table)
     for name, namesakes in by_name.items():
+        if len(namesakes) == 1:
+            continue
         states = list(dict.fromkeys(table._sharded for table in namesakes))
         for state in states[1:]:
             if differences := states[0].spec.differences(state.spec):

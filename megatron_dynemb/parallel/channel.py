@@ -114,6 +114,7 @@ class Channel:
         what: str = "",
     ) -> None:
         self.ranks, self.rank, self.size = tuple(ranks), rank, len(ranks)
+        self.order = self.ranks  # in which all ranks go through several channels
         # Long asynchronous messages have a group of their own, so handshakes need not queue.
         self._group, self.bulk_group = group, bulk_group
         self._what = what
@@ -204,15 +205,13 @@ class Channel:
             "of batches, use `with de.join(model):`"
         )
 
-    @contextmanager
-    def sharing_errors(self, what: str) -> Iterator[None]:
+    def sharing_errors(self, what: str) -> "_SharingErrors":
         """Wraps the local work before a handshake. If it fails, the handshake says so."""
-        try:
-            yield
-        except Exception as error:
-            expected = isinstance(error, TableError)
-            if expected and (self.size == 1 or str(error) == self._shared_error):
-                raise
+        return _SharingErrors(self, what)
+
+    def _share(self, what: str, error: Exception) -> None:
+        expected = isinstance(error, TableError)
+        if not expected or (self.size > 1 and str(error) != self._shared_error):
             try:
                 self.agree(what, error=in_words(what, error))
             except TableError as shared:
@@ -253,6 +252,20 @@ class Channel:
         with _reporting_lost_ranks(what):
             dist.all_reduce(total, group=self._group)
         return total.tolist()
+
+
+class _SharingErrors(NamedTuple):
+    """Every lookup enters two of these, and a generator's context costs several times as much."""
+
+    channel: Channel
+    what: str
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, Exception):
+            self.channel._share(self.what, error)
 
 
 def _name(ranks: list[int]) -> str:

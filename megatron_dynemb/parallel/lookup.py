@@ -35,10 +35,10 @@ class Lookup:
         self._queries, self.device = queries, queries[0].table.device
         # The tables that train, and how many slots each has had so far.
         sizes = {q.table: q.table.working.view.size for q in queries if q.trains}
-        bounded = bounded_tables(queries) if may_free else []
-        evaluating = any(query.evaluating for query in queries)
+        bounded = bounded_tables(sizes) if may_free else []
+        evaluating = len(sizes) < len(queries) and any(query.evaluating for query in queries)
         while True:
-            full = any(table.is_full for table in bounded)
+            full = bool(bounded) and any(table.is_full for table in bounded)
             header = Header(joinable=not prefetch, full=full, evaluating=evaluating)
             with channel.sharing_errors(what):
                 self._sets = _choose_sets(channel, queries, sizes, keep_rows)
@@ -58,7 +58,8 @@ class Lookup:
                     free_working_sets(bounded)
                 sizes = {table: table.working.view.size for table in sizes}
 
-        self._epochs = {table: table.epoch for table in self._sets}
+        self.tables = list(self._sets)
+        self._epochs = [table.epoch for table in self.tables]
         self._rows = [s.buffers for s in self._sets.values()] if keep_rows else None
         for table, size in sizes.items():
             table.counters.distinct_ids += table.working.view.size - size
@@ -91,7 +92,7 @@ class Lookup:
         self._features.pool(outputs)
 
     def check_open(self) -> None:
-        check_epochs(self._epochs)
+        check_epochs(self.tables, self._epochs)
 
     def weight_gradients(self, feature: int, grad: Tensor) -> Tensor:
         return self._features.weight_gradients(feature, grad, self._queries[feature].ids.numel())
@@ -99,30 +100,24 @@ class Lookup:
     def accumulate(self, grads: Sequence[Tensor | None]) -> list[ShardedTable]:
         """Adds the outputs' gradients into the slots, sending nothing. Returns their tables."""
         moved: dict[ShardedTable, int] = {}  # ids whose slots were freed since the forward
-        counted: list[Tensor | None] = []
-        targets = []
-        for query, grad in zip(self._queries, grads, strict=True):
+        counted, targets, sets = list(grads), [], self._sets
+        for i, query in enumerate(self._queries):
             table = query.table
             targets.append(table.working.view)
-            if grad is not None and query.trains:
-                freed = self._sets[table] is not table.working
-                moved[table] = moved.get(table, 0) + (query.ids.numel() if freed else 0)
-                counted.append(grad if query.adds_gradient else None)
-            else:
-                counted.append(None)
+            if counted[i] is not None and query.trains:
+                ids = moved.get(table, 0)
+                moved[table] = ids if sets[table] is table.working else ids + query.ids.numel()
+            if not query.adds_gradient:
+                counted[i] = None
         for table, new_slots in moved.items():
-            table.reopen()
-            table.has_gradient = True
+            table.open_for_gradient()
             table.working.reserve_gradients(new_slots)
         self._features.accumulate(counted, targets)
         return list(moved)
 
 
-def bounded_tables(queries: Sequence[Query]) -> list[ShardedTable]:
-    bounded = (
-        q.table for q in queries if q.trains and q.table.spec.exchange.working_set_bytes is not None
-    )
-    return list(dict.fromkeys(bounded))
+def bounded_tables(training: Iterable[ShardedTable]) -> list[ShardedTable]:
+    return [table for table in training if table.spec.exchange.working_set_bytes is not None]
 
 
 def free_working_sets(tables: Sequence[ShardedTable]) -> None:
@@ -134,8 +129,8 @@ def free_working_sets(tables: Sequence[ShardedTable]) -> None:
         table.replace_working_set()
 
 
-def check_epochs(epochs: dict[ShardedTable, int]) -> None:
-    for table, epoch in epochs.items():
+def check_epochs(tables: list[ShardedTable], epochs: list[int]) -> None:
+    for table, epoch in zip(tables, epochs, strict=True):
         if table.epoch != epoch:
             raise table_error(
                 table.name,

@@ -72,7 +72,7 @@ class PooledLookup:
             cut = [Bags(query, channel.size) for query in queries]
             counts_QW = torch.stack([bags.lengths_WB.sum(1) for bags in cut]).tolist()
             parts_QW = [bags.parts(counts) for bags, counts in zip(cut, counts_QW, strict=True)]
-        bounded = bounded_tables(queries)
+        bounded = bounded_tables(dict.fromkeys(q.table for q in queries if q.trains))
         header = Header(full=any(table.is_full for table in bounded))
         if channel.agree(on_device(what, self.device), header=header).full:
             free_working_sets(bounded)
@@ -96,7 +96,8 @@ class PooledLookup:
             if query.trains:
                 query.table.recordings.append(recording)
                 query.table.finalized = False
-        self._epochs = {query.table: query.table.epoch for query in queries}
+        self.tables = [query.table for query in queries]
+        self._epochs = [table.epoch for table in self.tables]
 
     def _exchange(
         self, parts_QW: list[list[tuple[Head, list[Tensor]]]]
@@ -133,7 +134,7 @@ class PooledLookup:
             output.copy_(total if divisor is None else total / divisor)
 
     def check_open(self) -> None:
-        check_epochs(self._epochs)
+        check_epochs(self.tables, self._epochs)
 
     def accumulate(self, grads: Sequence[Tensor | None]) -> list[ShardedTable]:
         """Only records the bags' gradients, sending nothing. Returns their tables."""
@@ -141,8 +142,7 @@ class PooledLookup:
         for i, (query, grad) in enumerate(zip(self._queries, grads, strict=True)):
             if grad is not None and query.trains:
                 table = tables[query.table] = query.table
-                table.reopen()
-                table.has_gradient = True
+                table.open_for_gradient()
                 if query.adds_gradient:
                     divisor = self._divisors[i]
                     self._recordings[i].add(grad.clone() if divisor is None else grad / divisor)

@@ -35,7 +35,8 @@ class Query:
     @property
     def adds_gradient(self) -> bool:
         """Unless the input is split, all tensor-parallel ranks get one gradient, to count once."""
-        return self.split_over_tp or self.table.placement.site.tp_rank == 0
+        bound = self.table.bound
+        return self.trains and (bound is None or bound.site.tp_rank == 0 or self.split_over_tp)
 
 
 def input_error(table: ShardedTable, feature: str | None, problem: str) -> TableError:

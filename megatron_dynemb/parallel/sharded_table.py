@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 
 _UNSHARDED = Placement()
+
+ChannelKind = Literal["channel", "replicas", "peers"]
 
 
 @dataclass
@@ -172,9 +174,8 @@ class ShardedTable:
     def total_scale(self) -> float:
         """The gradient is the sums times this."""
         placement = self.placement
-        mean = (
-            placement.site.mean_scale * placement.peers.size
-        )  # over a peer's own part of the batch
+        # A peer's mean is over its own part of the batch.
+        mean = placement.site.mean_scale * placement.peers.size
         return self.grad_scale * mean * self.spec.exchange.scale
 
     @property
@@ -183,8 +184,10 @@ class ShardedTable:
         return bound is not None and self._working_bytes() > bound
 
     def _working_bytes(self) -> int:
-        recorded = [r.grad.nbytes for r in self.recordings if r.grad is not None]
-        return self.working.nbytes + sum(recorded)
+        total = self.working.nbytes
+        for recording in self.recordings:
+            total += 0 if recording.grad is None else recording.grad.nbytes
+        return total
 
     @property
     def first_score(self) -> int:
@@ -211,10 +214,16 @@ class ShardedTable:
         self.grad_scale, self.merged, self.finalized = 1.0, False, False
         self.key_counts = None
 
+    def open_for_gradient(self) -> None:
+        if self.merged or self.grad_scale != 1.0:
+            self.reopen()
+        self.has_gradient, self.finalized, self.key_counts = True, False, None
+
     def discard_gradients(self) -> None:
         """Slots stay: a live graph or a prefetch may need them."""
-        for working_set in {self.working, self.sums}:
-            working_set.discard_gradients()
+        self.working.discard_gradients()
+        if self.sums is not self.working:
+            self.sums.discard_gradients()
         for recording in self.recordings:
             recording.grad = None
         self._forget_gradients()
@@ -226,8 +235,9 @@ class ShardedTable:
 
     def end_working_set(self) -> None:
         self.note_peak()
-        for working_set in {self.working, self.sums}:
-            working_set.clear()
+        self.working.clear()
+        if self.sums is not self.working:
+            self.sums.clear()
         self.recordings = []
         self.epoch += 1
         self.finalized = False
@@ -245,13 +255,19 @@ class ShardedTable:
 
 
 def by_channel(
-    tables: Iterable[ShardedTable], kind: Literal["channel", "replicas", "peers"] = "channel"
+    tables: Iterable[ShardedTable], kind: ChannelKind = "channel"
 ) -> list[tuple[Channel, list[ShardedTable]]]:
     """Tables grouped by one of their placement's channels, in an order that all ranks share."""
     groups: dict[Channel, list[ShardedTable]] = {}
     for table in sorted(tables, key=attrgetter("name")):
         groups.setdefault(getattr(table.placement, kind), []).append(table)
-    return sorted(groups.items(), key=lambda group: group[0].ranks)
+    return sorted(groups.items(), key=lambda group: group[0].order)
+
+
+def shared_channels(tables: Iterable[ShardedTable], kind: ChannelKind = "channel") -> list[Channel]:
+    """Those of `by_channel` that have other ranks."""
+    channels = set(map(attrgetter(f"placement.{kind}"), tables))
+    return sorted((channel for channel in channels if channel.size > 1), key=attrgetter("order"))
 
 
 def on_all_ranks(
@@ -265,9 +281,8 @@ def on_all_ranks(
     except Exception as error:
         failure = error
     # Shard groups first, so that each rank can pass what it has learnt on to its replicas.
-    groups = by_channel(tables) + by_channel(tables, "replicas") + by_channel(tables, "peers")
-    for channel, _ in groups:
-        if channel.size > 1:
+    for kind in get_args(ChannelKind):
+        for channel in shared_channels(tables, kind):
             try:
                 channel.agree(what, error=None if failure is None else in_words(what, failure))
             except TableError as shared:

@@ -17,9 +17,8 @@ def in_message_order(tables: Iterable[ShardedTable]) -> list[ShardedTable]:
 
 def check_offsets(queries: Sequence[Query]) -> None:
     """Raises for the first bad offset."""
-    sets = {query.table: query.table.scratch for query in queries}
-    features, _ = _features_of(queries, sets)
-    if bad := features.find_bad_offset([s.view for s in sets.values()]):
+    views = [query.table.scratch.view for query in queries]
+    if bad := kernels.Features(queries, views).find_bad_offset(views):
         raise offset_error(queries[bad[0]], bad[1])
 
 
@@ -38,13 +37,15 @@ def claim_slots(
         borrowing: Other sets use the rows that their table's working set has.
         locating: Rows that this rank owns are searched for in its shard.
     """
-    features, ids = _features_of(queries, sets)
-    views, most = [], 0
-    for table, working_set in sets.items():
-        working_set.reserve(ids[table])
-        views.append(view := working_set.view)
+    views, ids = [working_set.view for working_set in sets.values()], dict.fromkeys(sets, 0)
+    for query in queries:
+        ids[query.table] += query.ids.numel()
+    most = 0
+    for (table, working_set), count in zip(sets.items(), ids.values(), strict=True):
+        slots = working_set.reserve(count)
         if world > 1:
-            most += table.with_copies(view.size + ids[table] - view.routed)
+            most += table.with_copies(slots - working_set.view.routed)
+    features = kernels.Features(queries, [sets[query.table].view for query in queries])
     lenders = [t.working for t, s in sets.items() if t.working is not s] if borrowing else []
     for lender in lenders:
         lender.settle()
@@ -55,24 +56,3 @@ def claim_slots(
     for table, last_slot in zip(sets, claim.borrowed, strict=True) if lenders else ():
         table.working.wait(last_slot)
     return features, claim
-
-
-def _features_of(
-    queries: Sequence[Query], sets: Sets
-) -> tuple[kernels.Features, dict[ShardedTable, int]]:
-    """Also counts each table's ids."""
-    features, ids = kernels.Features(), dict.fromkeys(sets, 0)
-    for q in queries:
-        ids[q.table] += q.ids.numel()
-        features.add(
-            sets[q.table].view,
-            q.ids,
-            q.pooling,
-            q.offsets,
-            q.num_bags,
-            q.weights,
-            q.padding,
-            q.counted,
-            q.scores,
-        )
-    return features, ids

@@ -38,7 +38,7 @@ def count_zeros(tables: Sequence[ShardedTable]) -> list[int]:
     return kernels.step.count_zeros([table.sums.view for table in tables])
 
 
-def make_room(tables: Sequence[ShardedTable]) -> None:
+def make_room(tables: Sequence[ShardedTable]) -> list[KeyCounts]:
     """Allocates what the update will need. `take` does that itself, unless it has been done.
 
     Collective. If a rank lacks the memory, all raise, and the step can still be taken later.
@@ -49,6 +49,7 @@ def make_room(tables: Sequence[ShardedTable]) -> None:
     on_all_ranks("an optimizer step", tables, lambda table: _reserve(table, counts[table].new))
     for table in tables:
         table.key_counts = counts[table]
+    return list(counts.values())
 
 
 def _reserve(table: ShardedTable, new_rows: int) -> None:
@@ -65,7 +66,7 @@ def _reserve(table: ShardedTable, new_rows: int) -> None:
 def _counted_hits(tables: Sequence[ShardedTable]) -> list[int]:
     """How many of the step's keys each shard has. Makes room first, if nothing has."""
     if any(table.key_counts is None for table in tables):
-        make_room(tables)
+        return [counts.stored for counts in make_room(tables)]
     hits = []
     for table in tables:
         assert table.key_counts is not None
@@ -106,8 +107,9 @@ def _apply(
     kernels.step.update([table.sums.view for table in tables], updates, squares)
     for table, size, count in zip(tables, sizes, hits, strict=True):
         bounds.rescore(table, size)
-        table.key_counters.inserts += len(table.shard) - size
-        table.key_counters.hits += count
+        counters = table.key_counters
+        counters.inserts += len(table.shard) - size
+        counters.hits += count
         table.steps += 1
         _keep_hot_rows_near(table)
         table.end_working_set()

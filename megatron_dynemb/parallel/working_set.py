@@ -31,6 +31,7 @@ class WorkingSet:
         self.name, self.dim, self.device = shard.name, shard.weights.width, shard.device
         self.row_words: int = shard.view.row_words()
         self._names = _SLOT_ARRAYS + ("scores",) * with_scores
+        self._slot_bytes = 8 * len(self._names) + _MAP_BYTES_PER_SLOT + 4 * self.dim
         self.view = kernels.SetView(shard.view)
         self.buffers: list[Tensor] = []
         self.buffered_rows = 0
@@ -57,16 +58,18 @@ class WorkingSet:
     @property
     def nbytes(self) -> int:
         """The slots in use, their gradients, and the rows that were copied for them."""
-        slot_bytes = 8 * len(self._names) + _MAP_BYTES_PER_SLOT + 4 * self.dim
-        return len(self) * slot_bytes + self.buffered_rows * 4 * self.row_words
+        return self.view.size * self._slot_bytes + self.buffered_rows * 4 * self.row_words
 
-    def reserve(self, new_slots: int) -> None:
-        size = self.view.size
-        if size + new_slots <= self._capacity:
-            return
-        if size + new_slots > MAX_SLOTS:
+    def reserve(self, new_slots: int) -> int:
+        """Returns how many slots there will be if all are taken."""
+        if (slots := self.view.size + new_slots) > self._capacity:
+            self._grow(slots)
+        return slots
+
+    def _grow(self, slots: int) -> None:
+        if slots > MAX_SLOTS:
             raise table_error(self.name, f"a rank looks up at most {MAX_SLOTS:,} keys in a step")
-        capacity = 1 << (size + new_slots - 1).bit_length()
+        size, capacity = self.view.size, 1 << (slots - 1).bit_length()
         self.settle()
         entries = allocate((2 * capacity, 2), torch.int64, self.device).zero_()
         arrays = {name: allocate(capacity, torch.int64, self.device) for name in self._names}
@@ -80,9 +83,7 @@ class WorkingSet:
 
     def reserve_gradients(self, new_slots: int = 0) -> None:
         """Makes room for a gradient in every slot, and in `new_slots` more."""
-        if new_slots:
-            self.reserve(new_slots)
-        needed = self.view.size + new_slots
+        needed = self.reserve(new_slots) if new_slots else self.view.size
         if needed > self._gradient_capacity:
             sums = allocate((needed + needed // 2, self.dim), torch.float32, self.device)
             used = min(self.view.size, self._gradient_capacity)
@@ -131,7 +132,8 @@ class WorkingSet:
             self.array("uses").zero_()
 
     def clear(self) -> None:
-        self.wait()
+        if self.arriving:
+            self.wait()
         self.buffers, self.buffered_rows = [], 0
         view = self.view
         view.size = view.routed = view.located = 0

@@ -45,13 +45,14 @@ def allocate_for_table(size: tuple[int, int], dtype: torch.dtype, device: torch.
     if length < _MAPPED_BYTES or device != kernels.HOST:
         return allocate(size, dtype, device)
     try:
-        mapping = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
+        # Whole huge pages, which Linux also aligns. An end on small ones slows every search.
+        mapping = mmap.mmap(-1, length + -length % _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError(f"{length:,} bytes: {error.strerror}") from None
     with torch.inference_mode(False):
-        memory = torch.frombuffer(mapping, dtype=dtype).view(size)
-    kernels.shard.advise_huge_pages(memory)
-    return memory
+        memory = torch.frombuffer(mapping, dtype=dtype)
+        kernels.shard.advise_huge_pages(memory)
+        return memory[: size[0] * size[1]].view(size)
 
 
 def available_bytes(device: torch.device) -> int | None:
