@@ -71,12 +71,12 @@ def kinds(calls):
 
 @contextlib.contextmanager
 def asynchronous_transfers():
-    """Yields the asynchronous transfers started in the block, each noting when it is waited for."""
+    """Yields the transfers of rows started in the block, each noting when it is waited for."""
     real, started = dist.all_to_all_single, []
 
     def all_to_all(*args, **kwargs):
         work = real(*args, **kwargs)
-        if work is not None:
+        if work is not None and args[1].is_floating_point():
             started.append(work := mock.Mock(wraps=work))
         return work
 

@@ -2,6 +2,7 @@
 #include "bindings/kernels.h"
 #include "cpu/kernels.h"
 #include "cpu/launch.h"
+#include "cpu/rings.h"
 
 using namespace dynemb;
 
@@ -122,6 +123,20 @@ void bind_views(nb::module_& m) {
       .def("last_slot", [](const Features& f, size_t i) { return f.at(i).last_slot; });
 }
 
+void bind_rings(nb::module_& m) {
+  using Sizes = const std::vector<int64_t>&;
+  nb::class_<cpu::AllToAll>(m, "AllToAll")
+      .def("__init__",
+           [](cpu::AllToAll* self, uintptr_t memory, int64_t ring_bytes, int rank, int kind,
+              uintptr_t message, Sizes sent, uintptr_t received, Sizes expected) {
+             const auto bytes = Parameter<char*>::convert;
+             new (self) cpu::AllToAll(bytes(memory), ring_bytes, rank, kind, bytes(message), sent,
+                                      bytes(received), expected);
+           })
+      .def("advance", &cpu::AllToAll::advance, nb::call_guard<nb::gil_scoped_release>())
+      .def("awaited", &cpu::AllToAll::awaited);
+}
+
 }  // namespace
 
 NB_MODULE(_native, m) {
@@ -129,6 +144,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   bind_options(m);
   bind_views(m);
+  bind_rings(m);
   m.def("gradient_record_bytes", [](const WorkingSet& set, int64_t columns, bool bfloat16) {
     return GradientRecord(set, columns, bfloat16).bytes;
   });

@@ -1,4 +1,4 @@
-"""How a table's gradients travel."""
+"""How a table's rows and gradients travel."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -22,11 +22,14 @@ class Exchange:
     """Where sum and mean bags are pooled: on the rows' owners, or here from fetched rows."""
     working_set_bytes: int | None = None
     """Past this size, the next lookup first sends gradients to their owners and frees the slots."""
+    shared_memory: bool = False
+    """Groups of ranks on one host pass host messages through /dev/shm, not gloo's sockets."""
 
     def _check(self) -> None:
         check_choice("Exchange.mode", self.mode, "deferred", "immediate")
         check_choice("Exchange.dtype", self.dtype, torch.float32, torch.bfloat16)
         check_choice("Exchange.pooling", self.pooling, "auto", "owner", "rows")
+        check_choice("Exchange.shared_memory", self.shared_memory, True, False)
         check_number("Exchange.scale", self.scale)
         if self.bucket_bytes is not None:
             check_integer("Exchange.bucket_bytes", self.bucket_bytes, 0)

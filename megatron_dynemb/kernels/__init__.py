@@ -8,6 +8,7 @@ rank and table are on the host, and all other tensors on the views' device.
 from megatron_dynemb.kernels import exchange, shard, step
 from megatron_dynemb.kernels.library import (
     HOST,
+    AllToAll,
     SetView,
     ShardView,
     canonical,
@@ -20,6 +21,7 @@ from megatron_dynemb.kernels.lookup import Claim, Features, Routes
 
 __all__ = [
     "HOST",
+    "AllToAll",
     "Claim",
     "Features",
     "Routes",

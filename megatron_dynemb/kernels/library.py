@@ -20,6 +20,9 @@ except ImportError as error:
 
 HOST = torch.device("cpu")
 
+AllToAll: Any = native.AllToAll
+"""Of csrc/cpu/rings.h."""
+
 ACCELERATORS: dict[str, Any] = {}
 """The compiled kernels for each type of device but the CPU. CUDA's load at their first use."""
 

@@ -54,9 +54,12 @@ def look_up(tables: Sequence[Table], make_calls: MakeCalls) -> dict[Any, Any]:
             what = _describe("lookup", channel, some)
             produce(Lookup(channel, what, some, keep_rows=keep_rows), some)
 
+        def pool(channel: Channel, some: list[Call], voted: bool) -> None:
+            what = _describe("lookup", channel, some)
+            produce(PooledLookup(channel, what, some, voted=voted), some)
+
         for channel, group in groups:
-            if pooled := _fetch_unless_pooled("lookup", channel, group, fetch):
-                produce(PooledLookup(channel, _describe("lookup", channel, pooled), pooled), pooled)
+            _fetch_or_pool("lookup", channel, group, fetch, pool)
         _track_recompute(calls)
         return outputs
 
@@ -78,36 +81,39 @@ def prefetch(tables: Sequence[Table], make_calls: MakeCalls, next_step: bool) ->
     with phase("lookup", tables[0]._sharded):
         for channel, group in _checked(tables, make_calls)[1]:
             if training := [call for call in group if call.trains]:
-                _fetch_unless_pooled(operation, channel, training, fetch)
+                _fetch_or_pool(operation, channel, training, fetch)
             else:
                 channel.agree("prefetch of frozen tables")
 
 
-def _fetch_unless_pooled(
+def _fetch_or_pool(
     operation: str,
     channel: Channel,
     calls: list[Call],
     fetch: Callable[[Channel, list[Call]], None],
-) -> list[Call]:
-    """Returns the calls that it did not fetch, because the ranks would pool them on their owners.
+    pool: Callable[[Channel, list[Call], bool], None] | None = None,
+) -> None:
+    """Pools the calls that any rank would pool on their owners, and fetches for the others.
 
-    A rank that would pool says so in the fetch's own handshake. So short bags pay for no vote.
+    Ranks vote only if the first handshake shows that they do not all pool nothing, or everything.
     """
     try:
-        if channel.size > 1 and pooling.wanted_tables(calls):
-            header = Header(joinable=operation == "lookup", pooling=True)
-            what = _describe(operation, channel, calls)
-            columns = sorted({call.table.placement.column for call in calls})
-            raise PoolingWanted(channel.agree(what, columns, header=header).joined)
-        fetch(channel, calls)
-        return []
-    except PoolingWanted as wanted:
-        # A rank in `de.join` serves rows, and pools nothing.
-        votes = [] if wanted.joined else pooling.vote(channel, "choosing where to pool", calls)
+        if channel.size == 1 or not (wanted := set(pooling.wanted_tables(calls))):
+            return fetch(channel, calls)
+        if pool and all(call.table in wanted and pooling.can_pool(call) for call in calls):
+            return pool(channel, calls, False)
+        header = Header(joinable=pool is not None, pooling=pooling.SOME)
+        what = _describe(operation, channel, calls)
+        joined = pooling.propose(channel, what, calls, header).joined
+    except PoolingWanted as signal:
+        joined = signal.joined
+    # A rank in `de.join` serves rows, and pools nothing.
+    votes = [] if joined else pooling.vote(channel, "choosing where to pool", calls)
     pooled = dict.fromkeys(compress(calls, votes))
     if rest := [call for call in calls if call not in pooled]:
         fetch(channel, rest)
-    return list(pooled)
+    if pool and pooled:
+        pool(channel, list(pooled), True)
 
 
 def _checked(
@@ -143,8 +149,8 @@ def _by_channel(calls: list[Call]) -> list[tuple[Channel, list[Call]]]:
     return sorted(groups.items(), key=lambda group: _widest_first(group[0]))
 
 
-def _widest_first(channel: Channel) -> tuple[int, tuple[int, ...]]:
-    return -channel.size, channel.ranks
+def _widest_first(channel: Channel) -> tuple[int, Any]:
+    return -channel.size, channel.order
 
 
 def _describe(operation: str, channel: Channel, calls: Sequence[Call]) -> str:

@@ -1,82 +1,170 @@
-"""The messages that carry a query's bags to the owners of their ids, and how owners read them."""
+"""Cuts queries into a part for each owner of their ids, and carries the parts there."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_dynemb.parallel.channel import Channel
 from megatron_dynemb.parallel.query import Query
 
-
-class Head(NamedTuple):
-    """What one rank is told of one query. Those that own nothing learn only the number of bags."""
-
-    bags: int
-    words: int  # of int64, in the body: each bag's length, then ids, weights and scores
-    counted: int
-    weighted: int
-    scored: int
+_COUNTED, _WEIGHTED, _SCORED, _MEAN, _PADDED = (1 << bit for bit in range(5))
 
 
-class Bags:
-    """One query's bags, cut by owner. No size depends on a value, so nothing waits for a GPU."""
+class Cut(NamedTuple):
+    """A query's output is the sum of its parts' outputs, over the `divisor` if there is one."""
 
-    def __init__(self, query: Query, world: int) -> None:
+    owners: range
+    parts: list[Query]  # one for each owner
+    divisor: Tensor | None
+
+
+def cut(queries: Sequence[Query]) -> list[Cut]:
+    """A query with one owner stays whole. If any has several, this waits for a GPU once."""
+    spreads = [query.table.placement.spread for query in queries]
+    spread_out = [q for q, spread in zip(queries, spreads, strict=True) if spread.size > 1]
+    sorts = [_ByOwner(query) for query in spread_out]
+    totals = [sort.lengths_SB.sum(1) for sort in sorts]
+    counts = iter(torch.cat(totals).tolist() if totals else ())
+    cuts = (sort.cut([next(counts) for _ in sort.owners]) for sort in sorts)
+    return [
+        next(cuts) if spread.size > 1 else Cut(spread.ranks, [query], None)
+        for query, spread in zip(queries, spreads, strict=True)
+    ]
+
+
+class _ByOwner:
+    """One query's ids, sorted by owner. No size depends on a value, so nothing waits for a GPU."""
+
+    def __init__(self, query: Query) -> None:
         assert query.offsets is not None
         self._query, ids, bags = query, query.ids.view(-1), query.num_bags
+        spread, ones = query.table.placement.spread, torch.ones_like(ids)
+        self.owners = spread.ranks
         ends = torch.cat([query.offsets, ids.new_full((1,), len(ids))])[1 : bags + 1]
-        bag_of_id = torch.searchsorted(ends, torch.arange(len(ids), device=ids.device), right=True)
+        ending = ids.new_zeros(len(ids) + 1).scatter_add_(0, ends, torch.ones_like(ends))
+        bag_of_id = ending.cumsum(0)[:-1]
         left_out = bag_of_id == bags
         if query.padding is not None:
             left_out |= ids == query.padding
-        owners = query.table.placement.spread.owners(ids).masked_fill_(left_out, world)
-        cells = owners * (bags + 1) + bag_of_id
-        counts = ids.new_zeros((world + 1) * (bags + 1)).scatter_add_(
-            0, cells, torch.ones_like(ids)
-        )
-        self.lengths_WB = counts.view(world + 1, bags + 1)[:world, :bags]
-        self._order = owners.argsort(stable=True)
+        parts = spread._replace(first=0).owners(ids).masked_fill_(left_out, spread.size)
+        counts = ids.new_zeros((spread.size + 1) * (bags + 1))
+        counts.scatter_add_(0, parts * (bags + 1) + bag_of_id, ones)
+        self.lengths_SB = counts.view(spread.size + 1, bags + 1)[:-1, :-1]
+        self._order = _stable_order(parts, spread.size)
 
-    def parts(self, counts: list[int]) -> list[tuple[Head, list[Tensor]]]:
-        """The head and body for each rank, which gets `counts[rank]` ids."""
-        query, order = self._query, self._order[: sum(counts)]
-        planes = [query.ids.view(-1)[order]]
-        if query.weights is not None:
-            planes.append(query.weights.detach().view(-1)[order].view(torch.int32).long())
-        if query.scores is not None:
-            planes.append(query.scores.view(-1)[order])
-        flags = query.counted, query.weights is not None, query.scores is not None
-        parts = []
-        for rank, pieces in enumerate(zip(*(plane.split(counts) for plane in planes), strict=True)):
-            owns = rank in query.table.placement.spread.ranks
-            body = [self.lengths_WB[rank], *pieces] if owns else []
-            parts.append((Head(query.num_bags, sum(map(len, body)), *flags), body))
-        return parts
+    def cut(self, counts: list[int]) -> Cut:
+        """Takes how many ids each owner gets."""
+        query, lengths_SB, order = self._query, self.lengths_SB, self._order[: sum(counts)]
+
+        def pieces(plane: Tensor | None) -> Sequence[Any]:
+            if plane is None:
+                return [None] * len(counts)
+            return plane.detach().view(-1).index_select(0, order).split_with_sizes(counts)
+
+        offsets_SB = (lengths_SB.cumsum(1) - lengths_SB).contiguous()
+        planes = offsets_SB, pieces(query.ids), pieces(query.weights), pieces(query.scores)
+        parts = [
+            replace(query, pooling="sum", padding=None, offsets=o, ids=i, weights=w, scores=s)
+            for o, i, w, s in zip(*planes, strict=True)
+        ]
+        sizes = lengths_SB.sum(0).clamp(min=1)[:, None] if query.pooling == "mean" else None
+        return Cut(self.owners, parts, sizes)
 
 
-class Reader:
-    """Reads the bodies that one rank has sent back into queries."""
+def _stable_order(values: Tensor, highest: int) -> Tensor:
+    if values.is_cpu and highest < 2**15:  # numpy sorts 16 bits by counting; torch compares
+        return torch.from_numpy(values.numpy().astype(np.int16).argsort(kind="stable"))
+    return values.argsort(stable=True)
 
-    def __init__(self, words: Tensor) -> None:
-        self._words, self._at = words, 0
 
-    def _take(self, count: int) -> Tensor:
-        self._at += count
-        return self._words[self._at - count : self._at]
+class Head(NamedTuple):
+    """What a rank is told of another's query. One that owns none of it learns only `bags`."""
 
-    def query(self, like: Query, head: Head) -> Query:
-        count = (head.words - head.bags) // (1 + head.weighted + head.scored)
-        lengths, ids = self._take(head.bags), self._take(count)
-        return replace(
-            like,
-            ids=ids,
-            pooling="sum",
-            offsets=lengths.cumsum(0) - lengths,
-            num_bags=head.bags,
-            weights=self._take(count).int().view(torch.float32) if head.weighted else None,
-            padding=None,
-            counted=bool(head.counted),
-            scores=self._take(count) if head.scored else None,
-            split_over_tp=True,  # the rank that asked drops a repeated gradient
-        )
+    bags: int
+    offsets: int = 0
+    ids: int = 0
+    flags: int = 0
+    padding: int = 0
+
+    @property
+    def sizes(self) -> list[int]:
+        """Of the tensors that follow, in int64: the offsets, the ids, any weights, any scores."""
+        more = bool(self.flags & _WEIGHTED) + bool(self.flags & _SCORED)
+        return [self.offsets, self.ids] + [self.ids] * more
+
+
+class Arrived(NamedTuple):
+    """Of one query: every rank's number of bags and, on an owner, every rank's part."""
+
+    bags: list[int]
+    parts: list[Query]
+
+
+def send(channel: Channel, queries: Sequence[Query], cuts: Sequence[Cut]) -> list[Arrived]:
+    """Collective. Heads go apart, on the host, so that reading them does not wait for a GPU."""
+    me, ranks = channel.rank, range(channel.size)
+    heads_WQ = [[(query.num_bags, 0, 0, 0, 0) for query in queries] for _ in ranks]
+    pieces_W: list[list[Tensor]] = [[] for _ in ranks]
+    sent = [0] * channel.size
+    for q, (query, (owners, parts, _)) in enumerate(zip(queries, cuts, strict=True)):
+        words = len(Head._fields) * (channel.size - 1)
+        for owner, part in zip(owners, parts, strict=True):
+            if owner != me:
+                head = heads_WQ[owner][q] = _write(part, pieces_W[owner])
+                sent[owner] += (size := sum(head.sizes))
+                words += size
+        query.table.counters.bytes_sent += 8 * words
+    ones = [1] * channel.size
+    ours_WQ = torch.from_numpy(np.array(heads_WQ, np.int64))
+    theirs_WQ = channel.all_to_all(ours_WQ, ones, ones).received.tolist()
+
+    mine = [q for q, (owners, _, _) in enumerate(cuts) if me in owners]
+    heads_W = [[] if r == me else [Head(*theirs_WQ[r][q]) for q in mine] for r in ranks]
+    sizes_W = [[size for head in heads for size in head.sizes] for heads in heads_W]
+    message = torch.cat([queries[0].ids.new_empty(0), *chain(*pieces_W)])
+    received = channel.all_to_all(message, sent, [*map(sum, sizes_W)]).received
+    tensors = iter(received.split_with_sizes([*chain(*sizes_W)]))
+
+    arrived = [Arrived([heads[q][0] for heads in theirs_WQ], []) for q in range(len(queries))]
+    for rank, heads in enumerate(heads_W):
+        for i, q in enumerate(mine):
+            own = cuts[q].parts[me - cuts[q].owners.start]
+            arrived[q].parts.append(own if rank == me else _read(own, heads[i], tensors))
+    return arrived
+
+
+def _write(part: Query, pieces: list[Tensor]) -> Head:
+    assert part.offsets is not None
+    pieces += part.offsets, part.ids.flatten()
+    flags = _COUNTED * part.counted | _MEAN * (part.pooling == "mean")
+    if part.weights is not None:
+        pieces.append(part.weights.detach().flatten().view(torch.int32).long())
+        flags |= _WEIGHTED
+    if part.scores is not None:
+        pieces.append(part.scores.flatten())
+        flags |= _SCORED
+    flags |= _PADDED * (part.padding is not None)
+    return Head(part.num_bags, part.offsets.numel(), part.ids.numel(), flags, part.padding or 0)
+
+
+def _read(like: Query, head: Head, tensors: Iterator[Tensor]) -> Query:
+    offsets, ids, flags = next(tensors), next(tensors), head.flags
+    return Query(
+        table=like.table,
+        ids=ids,
+        pooling="mean" if flags & _MEAN else "sum",
+        offsets=offsets,
+        num_bags=head.bags,
+        weights=next(tensors).int().view(torch.float32) if flags & _WEIGHTED else None,
+        padding=head.padding if flags & _PADDED else None,
+        counted=bool(flags & _COUNTED),
+        scores=next(tensors) if flags & _SCORED else None,
+        trains=like.trains,
+        evaluating=like.evaluating,
+        split_over_tp=True,  # the rank that asked drops a repeated gradient
+    )

@@ -15,14 +15,15 @@ import torch.distributed as dist
 
 from megatron_dynemb.config import TableSpec
 from megatron_dynemb.errors import TableError, table_error
-from megatron_dynemb.parallel import planning
+from megatron_dynemb.parallel import planning, shared_memory
 from megatron_dynemb.parallel.channel import Channel
 from megatron_dynemb.parallel.placement import ALONE, Placement, Site
 from megatron_dynemb.parallel.planning import Ranks
 from megatron_dynemb.parallel.sharded_table import ShardedTable
 
-# For each default process group, the channels made so far; None where this rank is no member.
-_channels: WeakKeyDictionary[Any, dict[Ranks, Channel | None]] = WeakKeyDictionary()
+# For each default process group, the channels made so far, by their ranks and whether those share
+# memory. None where this rank is no member.
+_channels: WeakKeyDictionary[Any, dict[tuple[Ranks, bool], Channel | None]] = WeakKeyDictionary()
 
 
 class _Report(NamedTuple):
@@ -67,8 +68,8 @@ def bind(
     hosts = [report.host for report in reports]
     plans = [planning.plan(_unplaced(reports, some), hosts, site.tp_size) for some in together]
     for name, plan in (item for each in plans for item in sorted(each.items())):
-        averages = reports[plan.groups[0][0][0]].specs[name].sharding.sync is not None
-        channel, replicas, peers = _channels_of(plan.groups, averages, timeout)
+        spec = reports[plan.groups[0][0][0]].specs[name]
+        channel, replicas, peers = _channels_of(spec, plan.groups, hosts, timeout)
         if channel is not None:
             table, copies = unbound[name], replicas or ALONE
             placement = Placement(
@@ -96,19 +97,23 @@ def _unplaced(
 
 
 def _channels_of(
-    groups: list[list[Ranks]], averages: bool, timeout: timedelta
+    spec: TableSpec, groups: list[list[Ranks]], hosts: list[object], timeout: timedelta
 ) -> tuple[Channel | None, Channel | None, Channel | None]:
     """This rank's shard group, exact replicas and averaging peers, where it has any."""
 
+    def channel(ranks: Ranks) -> Channel | None:
+        near = len(ranks) > 1 and len({hosts[rank] for rank in ranks}) == 1
+        return _channel(ranks, spec.exchange.shared_memory and near, timeout)
+
     def mine(all_ranks: Iterable[Ranks]) -> Channel | None:
         # Every rank must take part in making every group, in one order.
-        return next(filter(None, [_channel(ranks, timeout) for ranks in all_ranks]), None)
+        return next(filter(None, [channel(ranks) for ranks in all_ranks]), None)
 
     def across(shard_groups: Iterable[Ranks]) -> list[Ranks]:
         return [tuple(sorted(ranks)) for ranks in zip(*shard_groups, strict=True)]
 
     everywhere = [group for stage in groups for group in stage]
-    if not averages:
+    if spec.sharding.sync is None:
         return mine(everywhere), mine(across(everywhere)), None
     tied = [ranks for same_place in zip(*groups, strict=True) for ranks in across(same_place)]
     return mine(everywhere), mine(tied), mine(ranks for stage in groups for ranks in across(stage))
@@ -142,11 +147,15 @@ def _backends() -> str:
     return ",".join(["cpu:gloo", *others]) if others else "gloo"
 
 
-def _channel(ranks: Ranks, timeout: timedelta) -> Channel | None:
+def _channel(ranks: Ranks, shared: bool, timeout: timedelta) -> Channel | None:
     known = _channels.setdefault(dist.group.WORLD, {})
-    if ranks not in known:
+    if (ranks, shared) not in known:
         count = 2 if len(ranks) > 1 else 0
         groups = [dist.new_group(list(ranks), timeout, _backends()) for _ in range(count)]
-        member = dist.get_rank() in ranks
-        known[ranks] = Channel(ranks, ranks.index(dist.get_rank()), *groups) if member else None
-    return known[ranks]
+        channel = None
+        if dist.get_rank() in ranks:
+            channel = Channel(ranks, ranks.index(dist.get_rank()), *groups)
+            if shared:
+                channel.share(shared_memory.connect(groups[0], timeout))
+        known[ranks, shared] = channel
+    return known[ranks, shared]

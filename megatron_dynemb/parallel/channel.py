@@ -5,13 +5,12 @@ error flag and the sizes of what follows. So ranks that disagree, or of which on
 raise, where they would otherwise hang or read each other's messages as their own.
 
 Handshakes and sums are on the host and go over gloo, so they never wait for a GPU. Other messages
-go over the backend for the device that they are on.
+go over the backend for the device that they are on. Shared memory can replace gloo's all-to-all.
 """
 
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -22,6 +21,8 @@ from torch import Tensor
 
 from megatron_dynemb.errors import TableError
 from megatron_dynemb.kernels import HOST
+from megatron_dynemb.parallel.shared_memory import SharedMemory
+from megatron_dynemb.parallel.transfer import Transfer, reporting_lost_ranks
 from megatron_dynemb.store import allocate
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ class Header(NamedTuple):
     joinable: int = 0  # if a rank in `de.join` can take part, the column of one of the tables
     full: int = 0  # a working set is past its bound
     evaluating: int = 0  # missing keys may read as zeros
-    pooling: int = 0  # this rank would pool bags on their owners
+    pooling: int = 0  # unless 0, this rank would pool bags on their owners
     volume: int = 0  # how much this rank is about to send
 
 
@@ -50,40 +51,16 @@ class Agreement(NamedTuple):
     full: bool  # on any rank
     evaluating: bool
     pooling: bool
+    pooling_alike: bool  # every rank is here, and has said the same of that
     joined: int  # ranks in `de.join`
     column: int  # of one of the tables, if the operation is joinable
-
-
-class Transfer(NamedTuple):
-    """A message that may still be arriving."""
-
-    received: Tensor
-    work: Any = None
-    sent: Tensor | None = None  # kept alive until the work ends
-    what: str = ""
-    then: list[Callable[[], None]] | None = None  # to run once, on arrival
-
-    def wait(self) -> Tensor:
-        if self.work is not None:
-            with _reporting_lost_ranks(self.what):
-                self.work.wait()
-        while self.then:
-            self.then.pop()()
-        return self.received
-
-
-@contextmanager
-def _reporting_lost_ranks(what: str) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise TableError(f"{what}: another rank has died or never arrived ({error})") from error
 
 
 def _summarise(counts_WT: Tensor, headers: list[Header], joined: int) -> Agreement:
     most = Header(*map(max, Header(), *headers)) if headers else Header()
     flags = bool(most.full), bool(most.evaluating), bool(most.pooling)
-    return Agreement(counts_WT, most.volume, *flags, joined, most.joinable)
+    alike = not joined and all(header.pooling == most.pooling for header in headers)
+    return Agreement(counts_WT, most.volume, *flags, alike, joined, most.joinable)
 
 
 def in_words(what: str, error: Exception) -> str:
@@ -95,11 +72,11 @@ def on_device(what: str, device: torch.device) -> str:
     return what if device == HOST else f"{what} on {device.type}"
 
 
-def _tag(what: str) -> int:
+def tag_of(what: str) -> int:
     return zlib.crc32(what.encode())
 
 
-_JOINED_TAG = _tag(JOINED)
+_JOINED_TAG = tag_of(JOINED)
 
 
 class Channel:
@@ -114,13 +91,18 @@ class Channel:
         what: str = "",
     ) -> None:
         self.ranks, self.rank, self.size = tuple(ranks), rank, len(ranks)
-        self.order = self.ranks  # in which all ranks go through several channels
+        self.memory: SharedMemory | None = None
+        self.order = self.ranks, False  # in which all ranks go through several channels
         # Long asynchronous messages have a group of their own, so handshakes need not queue.
         self._group, self.bulk_group = group, bulk_group
         self._what = what
         self._shared_error = ""  # the last that all ranks raised, which needs no second telling
         self.tables: WeakValueDictionary[int, ShardedTable] = WeakValueDictionary()
         self.num_columns = 1  # the first is for sizes that belong to no table
+
+    def share(self, memory: SharedMemory | None) -> None:
+        """Makes this the channel of tables that ask for shared memory, even if there is none."""
+        self.memory, self.order = memory, (self.ranks, True)
 
     def add(self, table: "ShardedTable") -> int:
         """Gives the table its column in handshakes. All ranks add tables in the same order."""
@@ -149,17 +131,14 @@ class Channel:
             counts_WT = allocate((1, 0), torch.int64, HOST) if counts_WT is None else counts_WT
             return _summarise(counts_WT, [header], 0)
         # Two models may have tables of one name, and only the columns tell them apart.
-        tag = _tag(what if columns is None or all_columns else what + self._identify(columns))
+        tag = tag_of(what if columns is None or all_columns else what + self._identify(columns))
         fields = len(header)
         # numpy, since a torch operation on so few numbers takes several times as long.
         mine, theirs = np.zeros((2, self.size, fields + self.num_columns), np.int64)
         mine[:, :fields] = header._replace(tag=tag, failed=error is not None)
         if counts_WT is not None:
             mine[:, fields:][:, columns] = counts_WT.numpy()
-        with _reporting_lost_ranks(what):
-            dist.all_to_all_single(
-                torch.from_numpy(theirs), torch.from_numpy(mine), group=self._group
-            )
+        self._start(torch.from_numpy(theirs), torch.from_numpy(mine), [], [], self._group).wait()
 
         active = [Header(*row) for row in theirs[:, :fields].tolist() if row[0] != _JOINED_TAG]
         joined = self.size - len(active)
@@ -225,9 +204,23 @@ class Channel:
             return Transfer(message)
         shape = sum(expected), *message.shape[1:]
         received = allocate(shape, message.dtype, message.device)
-        group = self.bulk_group if asynchronous else self._group
-        with _reporting_lost_ranks(self._what):
-            work = dist.all_to_all_single(received, message, expected, sent, group, asynchronous)
+        if asynchronous:
+            return self._start(received, message, expected, sent, self.bulk_group)
+        if message.is_cpu:
+            return Transfer(self._start(received, message, expected, sent, self._group).wait())
+        with reporting_lost_ranks(self._what):  # on the current stream
+            dist.all_to_all_single(received, message, expected, sent, self._group)
+        return Transfer(received, None, message)
+
+    def _start(
+        self, received: Tensor, message: Tensor, expected: list[int], sent: list[int], group: Any
+    ) -> Transfer:
+        """Without sizes, each rank gets one item."""
+        with reporting_lost_ranks(self._what):
+            if self.memory is not None and message.is_cpu:  # only a core can copy, so it does now
+                self.memory.all_to_all(received, message, expected, sent)
+                return Transfer(received)
+            work = dist.all_to_all_single(received, message, expected, sent, group, async_op=True)
         return Transfer(received, work, message, self._what)
 
     def swap(self, what: str, outgoing: list[Tensor]) -> list[Tensor]:
@@ -249,7 +242,7 @@ class Channel:
             return values
         self.agree(what)
         total = torch.tensor(values, dtype=dtype, device="cpu")
-        with _reporting_lost_ranks(what):
+        with reporting_lost_ranks(what):
             dist.all_reduce(total, group=self._group)
         return total.tolist()
 

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from megatron_dynemb import kernels
 from megatron_dynemb.parallel import columns, streams
-from megatron_dynemb.parallel.channel import JOINED, Channel, Header, Transfer
+from megatron_dynemb.parallel.channel import JOINED, Channel, Header
 from megatron_dynemb.parallel.sharded_table import ShardedTable
+from megatron_dynemb.parallel.transfer import Transfer
 from megatron_dynemb.parallel.working_set import WorkingSet
 from megatron_dynemb.store import allocate
 

@@ -92,6 +92,8 @@ class Placement:
             text += f", one of {self.replicas.size} exact replicas"
         if self.peers.size > 1:
             text += f", one of {self.peers.size} replicas that average"
+        if any(each.memory is not None for each in (self.channel, self.replicas, self.peers)):
+            text += ", with shared memory"
         return text
 
 

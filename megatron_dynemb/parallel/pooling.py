@@ -3,15 +3,16 @@
 A bag then costs one row from each owner, however long it is.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 
 import torch
 from torch import Tensor
 
 from megatron_dynemb.kernels import HOST
-from megatron_dynemb.parallel import uneven
-from megatron_dynemb.parallel.bags import Bags, Head, Reader
-from megatron_dynemb.parallel.channel import Channel, Header, on_device
+from megatron_dynemb.parallel import bags
+from megatron_dynemb.parallel.channel import Agreement, Channel, Header, on_device, tag_of
+from megatron_dynemb.parallel.fetch import PoolingWanted
 from megatron_dynemb.parallel.lookup import Lookup, bounded_tables, check_epochs, free_working_sets
 from megatron_dynemb.parallel.placement import ALONE
 from megatron_dynemb.parallel.query import Query
@@ -19,6 +20,9 @@ from megatron_dynemb.parallel.recordings import Recording
 from megatron_dynemb.parallel.sharded_table import ShardedTable
 from megatron_dynemb.parallel.slots import check_offsets
 from megatron_dynemb.store import allocate
+
+SOME = 1
+"""As a header's `pooling`, it calls for a vote. Higher ones name all the features of a lookup."""
 
 IDS_PER_OWNER = 8
 """By default, a table pools on its owners when bags average this many ids for each (or for two)."""
@@ -43,14 +47,20 @@ def wanted_tables(queries: Sequence[Query]) -> list[ShardedTable]:
         return []  # the usual answer, which every lookup waits for
     totals: dict[ShardedTable, tuple[int, int]] = {}
     for query in filter(can_pool, queries):
-        ids, bags = totals.get(query.table, (0, 0))
-        totals[query.table] = ids + query.ids.numel(), bags + query.num_bags
+        ids, count = totals.get(query.table, (0, 0))
+        totals[query.table] = ids + query.ids.numel(), count + query.num_bags
     return [
         table
-        for table, (ids, bags) in totals.items()
+        for table, (ids, count) in totals.items()
         if table.spec.exchange.pooling == "owner"
-        or ids >= IDS_PER_OWNER * max(table.placement.spread.size, 2) * max(bags, 1)
+        or ids >= IDS_PER_OWNER * max(table.placement.spread.size, 2) * max(count, 1)
     ]
+
+
+def propose(channel: Channel, what: str, queries: Sequence[Query], header: Header) -> Agreement:
+    """Takes the place of a fetch's handshake, so that short bags pay for no vote. Collective."""
+    columns = sorted({query.table.placement.column for query in queries})
+    return channel.agree(what, columns, header=header)
 
 
 def vote(channel: Channel, what: str, queries: Sequence[Query]) -> list[bool]:
@@ -62,88 +72,116 @@ def vote(channel: Channel, what: str, queries: Sequence[Query]) -> list[bool]:
 
 
 class PooledLookup:
-    """Has the methods of a `Lookup`. Making one and `pool` are collective over the shard group."""
+    """Has the methods of a `Lookup`. Making one and `pool` are collective over the shard group.
 
-    def __init__(self, channel: Channel, what: str, queries: Sequence[Query]) -> None:
+    Unless the ranks have `voted`, it raises `PoolingWanted` if any would not pool these features.
+    """
+
+    def __init__(
+        self, channel: Channel, what: str, queries: Sequence[Query], *, voted: bool
+    ) -> None:
         self._channel, self._queries, self.device = channel, queries, queries[0].table.device
-        what = f"{what}, pooling {[query.feature for query in queries]} on their owners"
-        with channel.sharing_errors(what):
+        self.tables = [query.table for query in queries]
+        pooling = f"{what}, pooling {[query.feature for query in queries]} on their owners"
+        with channel.sharing_errors(pooling):
             check_offsets(queries)
-            cut = [Bags(query, channel.size) for query in queries]
-            counts_QW = torch.stack([bags.lengths_WB.sum(1) for bags in cut]).tolist()
-            parts_QW = [bags.parts(counts) for bags, counts in zip(cut, counts_QW, strict=True)]
+            self._cuts = bags.cut(queries)
         bounded = bounded_tables(dict.fromkeys(q.table for q in queries if q.trains))
-        header = Header(full=any(table.is_full for table in bounded))
-        if channel.agree(on_device(what, self.device), header=header).full:
+        full = any(table.is_full for table in bounded)
+        if voted:
+            agreed = channel.agree(on_device(pooling, self.device), header=Header(full=full))
+        else:
+            header = Header(joinable=True, full=full, pooling=SOME + 1 + tag_of(pooling))
+            if not (agreed := propose(channel, what, queries, header)).pooling_alike:
+                raise PoolingWanted(agreed.joined)
+        if agreed.full:
             free_working_sets(bounded)
-        heads_QW, readers = self._exchange(parts_QW)
 
         owned: list[Query] = []
         self._recordings: list[Recording] = []
-        self._divisors: list[Tensor | None] = []
-        for query, bags, heads in zip(queries, cut, heads_QW, strict=True):
-            owners = query.table.placement.spread.ranks
-            layout = uneven.Layout([head.bags for head in heads], owners)
-            self._recordings.append(Recording(layout, None, len(owned)))
-            if channel.rank in owners:
-                owned += [reader.query(query, h) for reader, h in zip(readers, heads, strict=True)]
-            sizes = bags.lengths_WB.sum(0).clamp(min=1)[:, None]
-            self._divisors.append(sizes if query.pooling == "mean" else None)
-        self._local = Lookup(ALONE, what, owned, may_free=False) if owned else None
+        for cut, arrived in zip(self._cuts, bags.send(channel, queries, self._cuts), strict=True):
+            self._recordings.append(Recording(arrived.bags, cut.owners, len(owned)))
+            owned += arrived.parts
+        self._local = Lookup(ALONE, pooling, owned, may_free=False) if owned else None
         for query, recording in zip(queries, self._recordings, strict=True):
-            if channel.rank in recording.layout.members:
+            if channel.rank in recording.owners:
                 recording.lookup = self._local
             if query.trains:
                 query.table.recordings.append(recording)
                 query.table.finalized = False
-        self.tables = [query.table for query in queries]
+        self._alone = range(channel.rank, channel.rank + 1)  # as owners, when nothing travels
         self._epochs = [table.epoch for table in self.tables]
 
-    def _exchange(
-        self, parts_QW: list[list[tuple[Head, list[Tensor]]]]
-    ) -> tuple[list[list[Head]], list[Reader]]:
-        """Heads go apart, on the host, so that reading them does not wait for a GPU."""
-        channel, ones = self._channel, [1] * self._channel.size
-        parts_WQ = list(zip(*parts_QW, strict=True))
-        mine = torch.tensor([[head for head, _ in parts] for parts in parts_WQ], device="cpu")
-        theirs = channel.all_to_all(mine, ones, ones).received.tolist()
-        heads_WQ = [[Head(*fields) for fields in heads] for heads in theirs]
-        sent = [sum(head.words for head, _ in parts) for parts in parts_WQ]
-        expected = [sum(head.words for head in heads) for heads in heads_WQ]
-        pieces = [piece for parts in parts_WQ for _, body in parts for piece in body]
-        received = channel.all_to_all(torch.cat(pieces), sent, expected).received
-        for query, parts in zip(self._queries, parts_QW, strict=True):
-            away = (head for rank, (head, _) in enumerate(parts) if rank != channel.rank)
-            query.table.counters.bytes_sent += sum(8 * (len(head) + head.words) for head in away)
-        return [*map(list, zip(*heads_WQ, strict=True))], [*map(Reader, received.split(expected))]
-
     def pool(self, outputs: Sequence[Tensor]) -> None:
-        parts, targets = [], []
-        for query, recording in zip(self._queries, self._recordings, strict=True):
-            rows = [] if recording.lookup is None else list(recording.layout.rows)
-            parts.append(allocate((sum(rows), query.table.dim), torch.float32, self.device))
-            if rows:
-                targets += parts[-1].split(rows)
-                remote = sum(rows) - rows[self._channel.rank]
-                query.table.counters.bytes_sent += 4 * query.table.dim * remote
+        """Each output is the sum of the owners' parts, in rank order."""
+        me = self._channel.rank
+        sizes_W: list[list[int]] = [[] for _ in range(self._channel.size)]
+        for table, recording in zip(self.tables, self._recordings, strict=True):
+            for owner in recording.owners if recording.owners != self._alone else ():
+                sizes_W[owner].append(recording.bags[me] * table.dim)
+        message, sent = self._pool_for_owned(outputs)
+        received = self._channel.all_to_all(message, sent, [*map(sum, sizes_W)]).received
+        parts_W = _by_rank(received, sizes_W)
+        for output, (owners, _, divisor) in zip(outputs, self._cuts, strict=True):
+            if owners != self._alone:
+                flat = output.view(-1).copy_(next(parts_W[owners.start]))
+                for owner in owners[1:]:
+                    flat += next(parts_W[owner])
+                if divisor is not None:
+                    output /= divisor
+
+    def _pool_for_owned(self, outputs: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
+        """A message of this rank's parts, and their size for each rank. A whole needs no copy."""
+        me, ranks = self._channel.rank, range(self._channel.size)
+        sizes_W: list[list[int]] = [[] for _ in ranks]
+        owned = []
+        for table, recording, output in zip(self.tables, self._recordings, outputs, strict=True):
+            if recording.lookup is not None:
+                whole = output if recording.owners == self._alone else None
+                owned.append(whole)
+                for rank, count in enumerate(recording.bags):
+                    if rank != me or whole is None:
+                        sizes_W[rank].append(count * table.dim)
+                others = sum(recording.bags) - recording.bags[me]
+                table.counters.bytes_sent += 4 * table.dim * others
+        sent = [*map(sum, sizes_W)]
+        message = allocate(sum(sent), torch.float32, self.device)
         if self._local is not None:
-            self._local.pool(targets)
-        layouts = [recording.layout for recording in self._recordings]
-        sums = uneven.reduce_scatter(self._channel, parts, layouts)
-        for output, total, divisor in zip(outputs, sums, self._divisors, strict=True):
-            output.copy_(total if divisor is None else total / divisor)
+            parts_W = _by_rank(message, sizes_W)
+            self._local.pool(
+                [
+                    next(parts_W[rank]) if rank != me or whole is None else whole
+                    for whole in owned
+                    for rank in ranks
+                ]
+            )
+        return message, sent
 
     def check_open(self) -> None:
         check_epochs(self.tables, self._epochs)
 
     def accumulate(self, grads: Sequence[Tensor | None]) -> list[ShardedTable]:
-        """Only records the bags' gradients, sending nothing. Returns their tables."""
-        tables = {}
-        for i, (query, grad) in enumerate(zip(self._queries, grads, strict=True)):
+        """Adds this rank's own parts and records the rest, sending nothing. Returns the tables."""
+        tables: dict[ShardedTable, None] = {}
+        own: dict[int, Tensor] = {}
+        for query, cut, recording, grad in zip(
+            self._queries, self._cuts, self._recordings, grads, strict=True
+        ):
             if grad is not None and query.trains:
-                table = tables[query.table] = query.table
-                table.open_for_gradient()
+                tables[query.table] = None
+                query.table.open_for_gradient()
                 if query.adds_gradient:
-                    divisor = self._divisors[i]
-                    self._recordings[i].add(grad.clone() if divisor is None else grad / divisor)
+                    grad = grad if cut.divisor is None else grad / cut.divisor
+                    if recording.lookup is not None:
+                        own[recording.first + self._channel.rank] = grad
+                    if cut.owners != self._alone:
+                        recording.add(grad)
+        if own and self._local is not None:
+            self._local.accumulate([*map(own.get, range(len(self._local)))])
         return list(tables)
+
+
+def _by_rank(message: Tensor, sizes_W: list[list[int]]) -> list[Iterator[Tensor]]:
+    """For each rank, the pieces of its segment."""
+    pieces = iter(message.split_with_sizes([*chain(*sizes_W)]))
+    return [iter([*islice(pieces, len(sizes))]) for sizes in sizes_W]

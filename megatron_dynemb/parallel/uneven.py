@@ -84,7 +84,7 @@ def _exchange(
     widths = [math.prod(shape) for shape in shapes]
     ranks, received, transfers = range(channel.size), [[] for _ in outgoing], []  # type: ignore[var-annotated]
     sizes = [sum(layout.rows) * width for layout, width in zip(layouts, widths, strict=True)]
-    for bucket in _buckets([parts[0] for parts in outgoing], sizes, bucket_bytes):
+    for bucket in buckets([parts[0].dtype for parts in outgoing], sizes, bucket_bytes):
         message = torch.cat([outgoing[i][rank].reshape(-1) for rank in ranks for i in bucket])
         sent = [sum(outgoing[i][rank].numel() for i in bucket) for rank in ranks]
         expected = [sum(incoming[i][rank] * widths[i] for i in bucket) for rank in ranks]
@@ -97,12 +97,12 @@ def _exchange(
     return received
 
 
-def _buckets(samples: list[Tensor], sizes: list[int], limit: int | None) -> Iterator[list[int]]:
+def buckets(dtypes: list[torch.dtype], sizes: list[int], limit: int | None) -> Iterator[list[int]]:
     """Tensors of one type, in order, up to `limit` bytes of whole tensors. None is ever cut."""
-    for dtype in dict.fromkeys(sample.dtype for sample in samples):
+    for dtype in dict.fromkeys(dtypes):
         bucket: list[int] = []
         used = 0
-        for i in (i for i, sample in enumerate(samples) if sample.dtype == dtype):
+        for i in (i for i, each in enumerate(dtypes) if each == dtype):
             used += sizes[i] * dtype.itemsize
             if bucket and limit is not None and (used > limit or limit == 0):
                 yield bucket

@@ -26,8 +26,9 @@ TENSOR = {"dp": 2, "tp": 2, "tokens": (5, 90)}
 STAGES = {"dp": 2, "pp": 2, "features": (*TIED, Feature("items", 1, bag=True))}
 
 
-def sharded(items, tags, pooling="rows", **options):
-    exchange, pairs = de.Exchange(pooling=pooling), {"items": items, "tags": tags}.items()
+def sharded(items, tags, pooling="rows", shared_memory=False, **options):
+    exchange = de.Exchange(pooling=pooling, shared_memory=shared_memory)
+    pairs = {"items": items, "tags": tags}.items()
     tables = {name: {**TABLES[name], "sharding": how, "exchange": exchange} for name, how in pairs}
     return Case(**{"features": FEATURES, "tables": tables, **options})
 
@@ -93,6 +94,8 @@ def assert_matches(case, results, **options):
         "owner_rows_hosts": sharded(de.RowWise(), HOSTS, "owner", **FOUR),
         "owner_2d_table": sharded(TWO_D, de.TableWise(), "owner", **FOUR),
         "tensor_owner": sharded(de.RowWise(), TWO_D, "owner", **TENSOR),
+        "tensor_owner_table": sharded(de.TableWise(rank=1), de.TableWise(), "owner", **TENSOR),
+        "tied_shared_memory": sharded(de.RowWise(), de.ColumnWise(), shared_memory=True, **STAGES),
         "tensor_owner_split": sharded(de.RowWise(), HOSTS, "owner", **TENSOR, tp_input="split"),
         "tensor_replicated_columns": sharded(de.Replicated(), de.ColumnWise(), **TENSOR),
         "tensor_replicated_split": sharded(de.Replicated(), TWO_D, **TENSOR, tp_input="split"),

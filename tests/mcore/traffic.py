@@ -43,7 +43,7 @@ class _Collectives(TorchDispatchMode):
 
 class _NotingWait:
     def __init__(self, work, note):
-        self.work, self.note = work, note
+        self.work, self.note, self.is_completed = work, note, work.is_completed
 
     def wait(self):
         self.note("gradients awaited")

@@ -31,6 +31,23 @@ def test_an_unused_output_touches_no_row():
     assert (wide.num_rows(), narrow.num_rows()) == (1, 0)
 
 
+@pytest.mark.parametrize("shapes", [[(2,), (0,), (3,), (1,), (2,)], [(2, 3)] * 4, [()] * 4])
+def test_many_outputs_of_one_kind_are_no_views_and_change_apart(shapes):
+    table = de.Table("t", 3, optimizer=de.SGD(lr=1.0))
+    collection = de.EmbeddingCollection({str(i): de.Embedding(table) for i in range(len(shapes))})
+    optimizer = de.EmbeddingOptimizer(collection)
+    inputs = {str(i): torch.full(shape, i) for i, shape in enumerate(shapes)}
+    first = {name: table.read(keys) for name, keys in inputs.items()}
+    outputs = collection(inputs)
+    assert all(output._base is None for output in outputs.values())
+    loss = outputs["0"].square().sum()  # which needs that output unchanged
+    outputs["2"].mul_(2)
+    torch.testing.assert_close(outputs, first | {"2": 2 * first["2"]}, rtol=0, atol=0)
+    (loss + outputs["2"].sum()).backward()
+    optimizer.step()
+    torch.testing.assert_close(table.read(inputs["2"]), first["2"] - 2 * inputs["2"].numel())
+
+
 class KeyedJagged:
     """The part of TorchRec's `KeyedJaggedTensor` and `JaggedTensor` that a collection uses."""
 

@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -73,9 +75,11 @@ def test_long_bags_send_under_a_quarter_of_the_bytes(ranks):
     assert 0 < pooled < fetched / 4
 
 
-def _details():
+def _details(sharding):
     rank = dist.get_rank()
-    table, _, optimizer = zero_table(1, exchange=OWNER, eviction=de.CustomScore())
+    table, _, optimizer = zero_table(
+        1, exchange=OWNER, eviction=de.CustomScore(), sharding=sharding
+    )
     table.write(torch.arange(1, 9), torch.arange(1.0, 9)[:, None])
     bag = de.EmbeddingBag(table, mode="mean", padding_idx=0, include_last_offset=True)
     keys, offsets = ids(1, 0, 2, 3, 6, 0, 8), ids(0, 5, 5, 6)
@@ -97,6 +101,89 @@ def _details():
     return output[:, 0].tolist(), rows, table.scores(ids(6, 8)).tolist(), table.num_rows(), joined
 
 
-def test_padding_scores_unused_outputs_errors_and_join(ranks):
+@pytest.mark.parametrize("sharding", [de.RowWise(), de.TableWise(rank=0), de.TableWise(rank=1)])
+def test_padding_scores_unused_outputs_errors_and_join(ranks, sharding):
     expected = [3, 0, 0], [0, 1, 2, 5, 7], [60, 0], 8
-    assert ranks(2).run(_details) == [(*expected, []), (*expected, [2])]
+    assert ranks(2).run(_details, sharding) == [(*expected, []), (*expected, [2])]
+
+
+def _random_training(pooling, seed):
+    """Ranks differ in their bags, their padding and weights, and the outputs that they use."""
+    rank, world = dist.get_rank(), dist.get_world_size()
+    shared, own = random.Random(seed), random.Random(seed * 10 + rank)
+    shardings = [de.RowWise(), *(de.TableWise(rank=r) for r in range(world))]
+    exchange = de.Exchange(pooling=pooling, bucket_bytes=shared.choice([None, 0, 200]))
+    options = {"init": de.Constant(), "optimizer": de.SGD(lr=world), "exchange": exchange}
+    tables = [
+        de.Table(f"t{i}", shared.choice([1, 5, 16]), sharding=shared.choice(shardings), **options)
+        for i in range(4)
+    ]
+    paddings = {f"f{i}": own.choice([None, 0, -3]) for i in range(7)}
+    model = de.EmbeddingCollection(
+        {
+            name: de.EmbeddingBag(shared.choice(tables), mode="sum", padding_idx=padding)
+            for name, padding in paddings.items()
+        }
+    )
+    optimizer, outputs = de.EmbeddingOptimizer(model), []
+
+    def draw(count):
+        return ids(*(own.randrange(-3, 9) for _ in range(count)))
+
+    def bags():
+        if own.random() < 0.2:
+            return draw(6).view(2, 3)
+        offsets = ids(0, *(own.randrange(4) for _ in range(own.randrange(4)))).cumsum(0)
+        count = int(offsets[-1]) + own.randrange(2)  # the last id may be in no bag
+        return de.Jagged(draw(count), offsets, own.choice([None, draw(count).float()]))
+
+    for _ in range(2):
+        for _ in range(2):
+            pooled = list(model({name: bags() for name in paddings}).values())
+            outputs += [each.detach() for each in pooled]
+            if used := [each for each in pooled if own.random() < 0.7]:
+                torch.autograd.backward(used, [draw(u.numel()).float().view_as(u) for u in used])
+        optimizer.step()
+    keys, tables = torch.arange(-3, 9), [model[name].table for name in model]
+    return outputs, [(table.contains(keys), table.read(keys)) for table in tables]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_mix_of_features_and_owners_gives_what_fetching_does(ranks, seed):
+    pool = ranks(2 + seed % 2)
+    pooled, fetched = (pool.run(_random_training, how, seed) for how in ("owner", "rows"))
+    torch.testing.assert_close(pooled, fetched, rtol=1e-6, atol=1e-4)
+    assert any(rows.any() for _, rows in pooled[0][1])
+
+
+def _lookup(modes, features):
+    table = de.Table("t", 2, exchange=OWNER)
+    model = de.EmbeddingCollection({f: de.EmbeddingBag(table, mode=m) for f, m in modes.items()})
+    de.shard(model)
+    with traffic() as calls:
+        error = error_of(model, dict.fromkeys(features[dist.get_rank()], ids(1, 2)[None]))
+    return error or kinds(calls).count("handshake")
+
+
+def test_ranks_vote_only_if_some_feature_is_not_pooled(ranks):
+    modes = {"a": "sum", "b": "mean", "c": "max"}
+    assert ranks(2).run(_lookup, modes, ["ab", "ab"]) == [1, 1]
+    assert ranks(2).run(_lookup, modes, ["ac", "ac"]) == [4, 4]
+
+
+def test_ranks_that_pool_different_features_raise(ranks):
+    for message in ranks(2).run(_lookup, {"a": "sum", "b": "sum"}, ["a", "b"]):
+        assert "rank 0 reached lookup of table 't', pooling ['a']" in message
+
+
+def _narrow_wire():
+    exchange = de.Exchange(pooling="owner", dtype=torch.bfloat16)
+    table, _, optimizer = zero_table(1, exchange=exchange, sharding=de.TableWise())
+    de.EmbeddingBag(table)(ids(7)[None]).backward(torch.tensor([[0.1]]))
+    optimizer.step()
+    return first_column(table, 7)
+
+
+def test_only_gradients_that_travel_are_rounded_to_the_wires_type(ranks):
+    value = torch.tensor(0.1)
+    assert ranks(2).run(_narrow_wire) == [[-float(value + value.bfloat16()) / 2]] * 2

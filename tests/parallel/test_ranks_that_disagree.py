@@ -61,19 +61,23 @@ def test_different_operations(ranks, other):
         assert rows == [[0, 0]] * 3
 
 
-def _lose_rank_one(how):
-    _, embedding, _ = zero_table()
+def _lose_rank_one(how, shared_memory):
+    _, embedding, _ = zero_table(exchange=de.Exchange(shared_memory=shared_memory))
+    store = dist.distributed_c10d._get_default_store()
     if dist.get_rank() == 0:
+        store.set("ready", "")
         return error_of(embedding, ids(1))
+    store.wait(["ready"])  # or rank 0 might still be connecting to this one
     return os._exit(1) if how == "dies" else time.sleep(7)
 
 
+@pytest.mark.parametrize("shared_memory", [False, True])
 @pytest.mark.parametrize("how", ["dies", "stalls"])
-def test_a_lost_rank_ends_the_others_within_the_groups_timeout(how):
+def test_a_lost_rank_ends_the_others_within_the_groups_timeout(how, shared_memory):
     with contextlib.closing(Ranks(2, group_timeout=5)) as pair:
-        message, _ = pair.run(_lose_rank_one, how, may_die=[1], timeout=60)
+        message, _ = pair.run(_lose_rank_one, how, shared_memory, may_die=[1], timeout=60)
     assert "lookup of table 't': another rank has died or never arrived" in message
-    assert how == "dies" or "Timed out" in message
+    assert ("Timed out" in message) == (how == "stalls")
 
 
 def _model_and_its_copy():

@@ -162,7 +162,7 @@ def _pool(load: Load, group: int, owners: int) -> _Part:
         owner=heads + (owners - 1) * to_owner + (group - 1) * bags * row,
         other=heads + owners * to_owner,
         transfers=3 * MICROBATCHES + 2,
-        handshakes=3 * MICROBATCHES + 3,
+        handshakes=MICROBATCHES + 3,
     )
 
 
