@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 
+import megatron_dynemb as de
 from tools.bench import report, sides, stall, turns
 from tools.bench.contests import CONTESTS, COPIES, OURS, Contest, Entrant, Target
 from tools.bench.copies import Copies
@@ -84,6 +85,12 @@ def test_a_dropped_microbatch_fails_the_check(monkeypatch):
         turns.run(contest(), steps=2)
 
 
+def test_the_rows_of_our_other_settings_are_checked_too():
+    doubled = Entrant(partial(Ours, rule="SGD", exchange=de.Exchange(scale=2.0)), SMALL)
+    with pytest.raises(turns.WrongRows):
+        turns.run(replace(contest(), settings={"doubled": doubled}), steps=2)
+
+
 def test_two_ranks_reach_the_oracle_and_count_their_bytes(ranks):
     two = replace(contest(replace(SINGLE_IDS, dim=128, bags=256), ranks=2), threads=1)
     outcome, other = ranks(2).run(turns.run, two, 2)
@@ -101,6 +108,7 @@ def test_the_bytes_of_each_phase():
         *[("forward", 24 + 4 * row), ("backward", 7 * row)],
         *[("finalize", 0), ("update", 12 * row)],
     ]
+    assert Copies(SMALL, [torch.ones(1, 8)], state_rows=2).bytes_of(step)[-1][1] == 28 * row
 
 
 @pytest.mark.parametrize(
@@ -113,10 +121,12 @@ def test_the_bytes_of_each_phase():
 def test_the_target_is_against_the_fastest_rival(target, cells):
     times = {OURS: [1, 1, 1], "TorchRec table-wise": [9, 9, 9], "TorchRec row-wise": [1, 3, 2]}
     times["TorchRec column-wise"] = [4, 4, 4]
+    times |= {name: [5, 5, 5] for name in CONTESTS["pool-2-ranks"].settings}
     seconds = {name: [{"forward": t / 1000} for t in each] for name, each in times.items()}
     result = replace(CONTESTS["pool-2-ranks"], target=target), turns.Outcome(seconds=seconds)
     text = report.markdown([result])
     assert f"| POOL, 2 ranks | TorchRec row-wise | 1.0 | 2.0 | {cells} |" in text
+    assert "| POOL, 2 ranks, shared memory | TorchRec row-wise | 5.0 | 2.0 | " in text
     assert "| TorchRec table-wise | 1.0 | 9.0 | **9.00** times as fast (9.00 to 9.00) |\n" in text
 
 

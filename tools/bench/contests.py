@@ -1,12 +1,13 @@
 """Who runs against whom, on what, and the target."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+import megatron_dynemb as de
 from tools.bench.copies import Copies
 from tools.bench.peers import SHARDINGS, Fbgemm, ManagedCollision, TorchRec
 from tools.bench.sides import Ours, Side, SparseAdam
@@ -31,6 +32,8 @@ class Target(NamedTuple):
 class Contest:
     title: str
     ours: Entrant
+    settings: dict[str, Entrant] = field(default_factory=dict)
+    """Ours with options other than the defaults. Each is held to the target too."""
     rivals: dict[str, Entrant]
     """The target is against the fastest of these."""
     target: Target
@@ -43,7 +46,7 @@ class Contest:
 
     @property
     def entrants(self) -> dict[str, Entrant]:
-        return {OURS: self.ours, **self.rivals, **self.others}
+        return {OURS: self.ours, **self.settings, **self.rivals, **self.others}
 
 
 def _against_fbgemm(title: str, workload: Workload, target: Target, threads: int = 1) -> Contest:
@@ -66,15 +69,22 @@ def _against_sparse_adam(name: str) -> Contest:
         ours=Entrant(partial(Ours, rule="Adam"), WORKLOADS[name]),
         rivals={"torch SparseAdam": Entrant(SparseAdam, WORKLOADS[name])},
         target=Target(8),
-        others={},
+        others={COPIES: Entrant(partial(Copies, state_rows=2), WORKLOADS[name])},
     )
 
 
 def _against_torchrec(name: str, ratio: float, traffic_target: float | None = None) -> Contest:
     workload = WORKLOADS[name]
+    options: dict[str, dict[str, Any]] = {
+        "shared memory": {"exchange": de.Exchange(shared_memory=True)}
+    }
+    if workload.longest_bag is not None:
+        owner = de.Exchange(pooling="owner")
+        options["table-wise pooling"] = {"sharding": de.TableWise(), "exchange": owner}
     return Contest(
         title=f"{name}, 2 ranks",
         ours=Entrant(Ours, workload),
+        settings={label: Entrant(partial(Ours, **o), workload) for label, o in options.items()},
         rivals={
             f"TorchRec {sharding}": Entrant(partial(TorchRec, sharding=sharding), workload)
             for sharding in SHARDINGS

@@ -11,14 +11,15 @@ _BUFFER_BYTES = 256 << 20  # well past any cache
 
 
 class Copies:
-    """Reads and writes in one stream what we read and write by key, with row-wise Adagrad.
+    """Reads and writes in one stream what we read and write by key.
 
     A row counts once in each microbatch that uses it. Indexes and hash maps do not count. On
     several ranks, the rows that other ranks own also cross a bare all-to-all in each direction.
+    `state_rows` is the optimizer's state for a row, in rows: next to none for row-wise Adagrad.
     """
 
-    def __init__(self, workload: Workload, upstream: list[Tensor]) -> None:
-        self._row_bytes = 4 * workload.dim
+    def __init__(self, workload: Workload, upstream: list[Tensor], state_rows: int = 0) -> None:
+        self._row_bytes, self._state_rows = 4 * workload.dim, state_rows
         self._output_bytes = sum(gradient.nbytes for gradient in upstream)
         self._source, self._target = torch.ones((2, _BUFFER_BYTES), dtype=torch.uint8)
         self._at = 0
@@ -39,7 +40,8 @@ class Copies:
             phases.append(("forward", ids + rows + self._output_bytes, sent // len(step)))
             phases.append(("backward", self._output_bytes + 2 * rows, 0))
         # A gradient that travels is read by its sender, and read and written in its owner's sum.
-        return [*phases, ("finalize", 3 * sent, sent), ("update", 3 * of_step, 0)]
+        phases.append(("finalize", 3 * sent, sent))
+        return [*phases, ("update", (3 + 2 * self._state_rows) * of_step, 0)]
 
     def _copy(self, phases: list[tuple[str, int, int]]) -> Phases:
         for name, moved, sent in phases:

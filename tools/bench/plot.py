@@ -14,7 +14,7 @@ def draw(ratios: Sequence[Ratio], caption: str, path: Path) -> None:
 
     # Text stays text and ids are fixed, so the file is small and changes only with the figures.
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "bench", "font.size": 9})
-    figure = Figure(figsize=(7.5, 1.2 + 0.28 * len(ratios)), layout="constrained")
+    figure = Figure(figsize=(8.5, 1.2 + 0.28 * len(ratios)), layout="constrained")
     axes = figure.subplots()
     for y, ratio in enumerate(ratios):
         assert ratio.target is not None

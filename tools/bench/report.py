@@ -28,24 +28,26 @@ class Ratio:
 
 
 def ratios(contest: Contest, outcome: Outcome) -> list[Ratio]:
-    """Against the fastest rival, which has the target, and then against the other entrants."""
+    """Each of our settings against the fastest rival, and then our defaults against the others."""
     ms = {
         name: [1000 * sum(laps.values()) for laps in steps]
         for name, steps in outcome.seconds.items()
     }
     medians = {name: statistics.median(times) for name, times in ms.items()}
     best = min(contest.rivals, key=medians.__getitem__)
+    pairs = [(ours, best) for ours in (OURS, *contest.settings)]
+    pairs += [(OURS, name) for name in ms if name not in (best, OURS, COPIES, *contest.settings)]
     return [
         Ratio(
-            title=contest.title,
+            title=contest.title if ours == OURS else f"{contest.title}, {ours}",
             rival=name,
-            our_ms=medians[OURS],
+            our_ms=medians[ours],
             rival_ms=medians[name],
-            speed=medians[name] / medians[OURS],
-            quartiles=_quartiles([r / o for r, o in zip(ms[name], ms[OURS], strict=True)]),
+            speed=medians[name] / medians[ours],
+            quartiles=_quartiles([r / o for r, o in zip(ms[name], ms[ours], strict=True)]),
             target=contest.target if name == best else None,
         )
-        for name in [best, *(name for name in ms if name not in (best, OURS, COPIES))]
+        for ours, name in pairs
     ]
 
 

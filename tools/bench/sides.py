@@ -48,7 +48,7 @@ def train(
 
 
 class Ours:
-    """The public modules and optimizer with default options, Python and autograd included."""
+    """The public modules and optimizer, Python and autograd included. `more` are table options."""
 
     def __init__(
         self, workload: Workload, upstream: list[Tensor], rule: str = "RowWiseAdagrad", **more: Any

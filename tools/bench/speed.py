@@ -72,9 +72,11 @@ def write(outcomes: dict[str, Outcome], steps: int, versions: dict[str, str], fo
     text = f"{_processor()}; {packages}; {steps} steps\n\n{report.markdown(results)}"
     (folder / "speed.md").write_text(text)
     against_peers = [
-        ratios[name][0]
+        ratio
         for name in outcomes
         if all(rival.make is not Ours for rival in CONTESTS[name].rivals.values())
+        for ratio in ratios[name]
+        if ratio.target
     ]
     if against_peers:
         plot.draw(against_peers, f"A training step on {_processor()}", folder / "speed.svg")

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from tools.bench import oracle
 from tools.bench.contests import OURS, Contest
 from tools.bench.oracle import Feed
-from tools.bench.sides import Ours, Phases
+from tools.bench.sides import Ours, Phases, Side
 from tools.bench.workloads import Sampler, Workload, keys_of
 
 WARM_UP_STEPS = 3
@@ -43,7 +43,7 @@ def run(contest: Contest, steps: int) -> Outcome:
     }
     ours, outcome = sides[OURS], Outcome(seconds={name: [] for name in sides})
     assert isinstance(ours, Ours)
-    check = _RowCheck(ours, feeds[contest.ours.workload])
+    checks = [_RowCheck(sides[n], feeds[contest.ours.workload]) for n in (OURS, *contest.settings)]
     gc.freeze()  # or each full collection, on any side's turn, would walk the inputs of all steps
     for turn in turns:
         sent = ours.bytes_sent()
@@ -58,7 +58,7 @@ def run(contest: Contest, steps: int) -> Outcome:
             remote_ids = int(totals[1]) * (1 - 1 / contest.ranks)
             outcome.traffic.append(int(totals[0]) / (remote_ids * 2 * 4 * ours.tables[0].dim))
     gc.unfreeze()
-    outcome.row_error = check.error()
+    outcome.row_error = float(torch.tensor([check.error() for check in checks]).max())  # or NaN
     if not outcome.row_error <= oracle.TOLERANCE:
         problem = f"one of our rows is off the oracle's by {outcome.row_error:.1e} of its size"
         raise WrongRows(f"{contest.title}: {problem}")
@@ -89,7 +89,8 @@ def _time(phases: Phases, ranks: int) -> dict[str, float]:
 class _RowCheck:
     """Made before training, to note the first rows. Collective, like `error`."""
 
-    def __init__(self, ours: Ours, feeds: list[Feed]) -> None:
+    def __init__(self, ours: Side, feeds: list[Feed]) -> None:
+        assert isinstance(ours, Ours)
         self._ours, self._feeds = ours, feeds
         self._watched = [oracle.watched_rows(feeds, t) for t in range(len(ours.tables))]
         self._first = self._read()
