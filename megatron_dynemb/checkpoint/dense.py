@@ -9,7 +9,7 @@ from megatron_dynemb.config.checks import OptionError, check_integer
 from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.nn.table import Table
 from megatron_dynemb.parallel.access import on_all_holders
-from megatron_dynemb.parallel.sharded_table import describe
+from megatron_dynemb.parallel.groups import describe
 
 BATCH_BYTES = 16 << 20
 

@@ -16,8 +16,9 @@ from megatron_dynemb.checkpoint.reader import Checkpoint, Section, StoredTable
 from megatron_dynemb.checkpoint.saving import Groups
 from megatron_dynemb.errors import TableError
 from megatron_dynemb.parallel import access, bounds, contents
+from megatron_dynemb.parallel.groups import describe
 from megatron_dynemb.parallel.saved_table import Records, check_records
-from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
+from megatron_dynemb.parallel.sharded_table import ShardedTable
 
 
 class Load:

@@ -14,8 +14,9 @@ from megatron_dynemb.checkpoint.reader import Section, StoredTable
 from megatron_dynemb.checkpoint.writer import block_rows_of, part_name
 from megatron_dynemb.errors import table_error
 from megatron_dynemb.parallel import averaging, contents
+from megatron_dynemb.parallel.groups import describe
 from megatron_dynemb.parallel.saved_table import SECTIONS, Records
-from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
+from megatron_dynemb.parallel.sharded_table import ShardedTable
 
 T = TypeVar("T")
 

@@ -19,8 +19,9 @@ from megatron_dynemb.checkpoint.parts import bytes_of
 from megatron_dynemb.errors import table_error
 from megatron_dynemb.nn.state_dicts import VERSION, check_version
 from megatron_dynemb.parallel import access, contents
+from megatron_dynemb.parallel.groups import describe
 from megatron_dynemb.parallel.saved_table import Records
-from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
+from megatron_dynemb.parallel.sharded_table import ShardedTable
 
 CHUNKS = 128  # part of the format
 

@@ -22,8 +22,9 @@ from megatron_dynemb.nn.optimizer import TableOptimizer
 from megatron_dynemb.nn.table import Table
 from megatron_dynemb.parallel import averaging, contents, restoring
 from megatron_dynemb.parallel.access import on_all_holders
+from megatron_dynemb.parallel.groups import describe
 from megatron_dynemb.parallel.saved_table import SavedOptimizer, SavedTable, check_records
-from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
+from megatron_dynemb.parallel.sharded_table import ShardedTable
 
 KEY = "dynemb_tables"
 # Local to the rank and never saved. It outlives a load that drops what the checkpoint lacks.

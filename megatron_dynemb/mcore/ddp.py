@@ -12,7 +12,8 @@ from torch import Tensor
 from megatron_dynemb.errors import table_error
 from megatron_dynemb.nn.table import Table
 from megatron_dynemb.parallel import gradients, step
-from megatron_dynemb.parallel.sharded_table import ShardedTable, by_channel, describe
+from megatron_dynemb.parallel.groups import by_channel, describe
+from megatron_dynemb.parallel.sharded_table import ShardedTable
 
 
 class DistributedDataParallel(distributed.DistributedDataParallel):

@@ -15,8 +15,9 @@ from megatron_dynemb.nn.namesakes import unify
 from megatron_dynemb.nn.table import Table
 from megatron_dynemb.parallel import averaging, binding, fetch, gradients
 from megatron_dynemb.parallel.channel import Channel, in_words
+from megatron_dynemb.parallel.groups import shared_channels
 from megatron_dynemb.parallel.placement import Site
-from megatron_dynemb.parallel.sharded_table import ShardedTable, shared_channels
+from megatron_dynemb.parallel.sharded_table import ShardedTable
 from megatron_dynemb.store.memory import wait_for_device
 
 Model = nn.Module | Sequence[nn.Module]  # a module, or a rank's chunks of a pipeline

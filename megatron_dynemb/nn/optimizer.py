@@ -14,8 +14,9 @@ from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.nn import state_dicts, unstepped
 from megatron_dynemb.nn.model import Model, shard, states_of
 from megatron_dynemb.parallel import bounds, gradients, restoring, step
+from megatron_dynemb.parallel.groups import describe, on_all_ranks
 from megatron_dynemb.parallel.saved_table import Records
-from megatron_dynemb.parallel.sharded_table import ShardedTable, describe, on_all_ranks
+from megatron_dynemb.parallel.sharded_table import ShardedTable
 
 
 class TableOptimizer(torch.optim.Optimizer):

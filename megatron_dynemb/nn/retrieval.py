@@ -12,8 +12,9 @@ from megatron_dynemb.errors import table_error
 from megatron_dynemb.nn import inputs
 from megatron_dynemb.nn.inputs import Jagged
 from megatron_dynemb.parallel import sampling
+from megatron_dynemb.parallel.groups import describe
 from megatron_dynemb.parallel.sampling import Sample
-from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
+from megatron_dynemb.parallel.sharded_table import ShardedTable
 from megatron_dynemb.parallel.topk import TopK
 from megatron_dynemb.parallel.topk import topk as search
 

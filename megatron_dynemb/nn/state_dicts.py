@@ -17,9 +17,10 @@ from torch import Tensor
 from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.parallel import contents, restoring
 from megatron_dynemb.parallel.access import on_all_holders
+from megatron_dynemb.parallel.groups import describe
 from megatron_dynemb.parallel.placement import Placement
 from megatron_dynemb.parallel.saved_table import Records, SavedOptimizer, SavedTable, check_records
-from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
+from megatron_dynemb.parallel.sharded_table import ShardedTable
 
 VERSION = 1
 INFO = "info"

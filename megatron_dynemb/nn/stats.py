@@ -4,7 +4,8 @@ from dataclasses import asdict, dataclass
 
 import torch
 
-from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
+from megatron_dynemb.parallel.groups import describe
+from megatron_dynemb.parallel.sharded_table import ShardedTable
 
 
 @dataclass(frozen=True, kw_only=True)

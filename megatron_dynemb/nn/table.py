@@ -25,8 +25,9 @@ from megatron_dynemb.errors import table_error
 from megatron_dynemb.nn import ancestors, devices, inputs, retrieval, state_dicts, unstepped
 from megatron_dynemb.nn.stats import TableStats, measure
 from megatron_dynemb.parallel import access, averaging, restoring
+from megatron_dynemb.parallel.groups import describe
 from megatron_dynemb.parallel.sampling import Sample
-from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
+from megatron_dynemb.parallel.sharded_table import ShardedTable
 from megatron_dynemb.parallel.topk import TopK
 
 _BATCH_BYTES = 32 << 20

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from megatron_dynemb.parallel import averaging, bounds, columns
+from megatron_dynemb.parallel.groups import describe, on_all_ranks
 from megatron_dynemb.parallel.lookup import Lookup
 from megatron_dynemb.parallel.query import Query
 from megatron_dynemb.parallel.saved_table import Records
-from megatron_dynemb.parallel.sharded_table import ShardedTable, describe, on_all_ranks
+from megatron_dynemb.parallel.sharded_table import ShardedTable
 from megatron_dynemb.store import allocate
 
 

@@ -15,7 +15,8 @@ from torch import Tensor
 from megatron_dynemb.config import LFU
 from megatron_dynemb.parallel import bounds
 from megatron_dynemb.parallel.channel import Channel, Transfer
-from megatron_dynemb.parallel.sharded_table import ShardedTable, by_channel, describe, on_all_ranks
+from megatron_dynemb.parallel.groups import by_channel, describe, on_all_ranks
+from megatron_dynemb.parallel.sharded_table import ShardedTable
 from megatron_dynemb.store import allocate
 
 _WHAT = "a sync of replicas"  # without names, since tied stages may have different tables

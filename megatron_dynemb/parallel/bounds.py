@@ -12,8 +12,9 @@ from megatron_dynemb import kernels
 from megatron_dynemb.config import LFU, TTL
 from megatron_dynemb.errors import table_error
 from megatron_dynemb.parallel.channel import Channel
+from megatron_dynemb.parallel.groups import by_channel, describe
 from megatron_dynemb.parallel.placement import ALONE
-from megatron_dynemb.parallel.sharded_table import ShardedTable, by_channel, describe
+from megatron_dynemb.parallel.sharded_table import ShardedTable
 from megatron_dynemb.store import Shard, memory
 
 NO_SCORE = -(2**63)

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from megatron_dynemb import kernels
 from megatron_dynemb.config import RowWiseAdagrad
+from megatron_dynemb.parallel.groups import describe
 from megatron_dynemb.parallel.saved_table import Records
-from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
+from megatron_dynemb.parallel.sharded_table import ShardedTable
 from megatron_dynemb.parallel.working_set import WorkingSet
 from megatron_dynemb.store import allocate
 

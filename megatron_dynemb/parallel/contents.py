@@ -14,6 +14,7 @@ from torch import Tensor
 
 from megatron_dynemb.errors import table_error
 from megatron_dynemb.parallel import averaging, columns
+from megatron_dynemb.parallel.groups import describe
 from megatron_dynemb.parallel.placement import ALONE
 from megatron_dynemb.parallel.saved_table import (
     Records,
@@ -22,7 +23,7 @@ from megatron_dynemb.parallel.saved_table import (
     from_json,
     to_json,
 )
-from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
+from megatron_dynemb.parallel.sharded_table import ShardedTable
 from megatron_dynemb.store import Shard
 
 

@@ -11,8 +11,9 @@ from megatron_dynemb.errors import table_error
 from megatron_dynemb.parallel import recordings
 from megatron_dynemb.parallel.buckets import Completion, Slots, pack_buckets
 from megatron_dynemb.parallel.channel import Channel
+from megatron_dynemb.parallel.groups import by_channel, describe
 from megatron_dynemb.parallel.phases import phase
-from megatron_dynemb.parallel.sharded_table import ShardedTable, by_channel, describe
+from megatron_dynemb.parallel.sharded_table import ShardedTable
 
 _NEVER_RECOMPUTED = (
     "it was looked up in a recomputed (checkpointed) region that never ran backward, so it got no "

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from megatron_dynemb.parallel import fetch, streams
 from megatron_dynemb.parallel.channel import Channel, Header
+from megatron_dynemb.parallel.groups import by_channel
 from megatron_dynemb.parallel.query import Query
-from megatron_dynemb.parallel.sharded_table import ShardedTable, by_channel
+from megatron_dynemb.parallel.sharded_table import ShardedTable
 from megatron_dynemb.parallel.slots import claim_slots, in_message_order
 
 

@@ -9,8 +9,9 @@ from dataclasses import replace
 
 from megatron_dynemb.parallel import averaging, bounds, contents
 from megatron_dynemb.parallel.access import on_all_holders
+from megatron_dynemb.parallel.groups import describe
 from megatron_dynemb.parallel.saved_table import Records, SavedTable
-from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
+from megatron_dynemb.parallel.sharded_table import ShardedTable
 
 Owned = Mapping[str, Sequence[Records]]
 """For each section, batches of the records that this rank owns."""

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from megatron_dynemb import kernels
 from megatron_dynemb.errors import table_error
-from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
+from megatron_dynemb.parallel.groups import describe
+from megatron_dynemb.parallel.sharded_table import ShardedTable
 
 _BLOCK_ROWS = 1 << 18
 _MAX_BINS = 1 << 20

@@ -1,9 +1,8 @@
 """One rank's state of a table: its shard, its place among the ranks, and the step in progress."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,8 +10,7 @@ from torch import Tensor
 
 from megatron_dynemb import kernels
 from megatron_dynemb.config import LFU, LRU, AllReduceHook, OptimizerRule, TableSpec
-from megatron_dynemb.errors import TableError, table_error
-from megatron_dynemb.parallel.channel import Channel, in_words
+from megatron_dynemb.errors import table_error
 from megatron_dynemb.parallel.placement import Placement
 from megatron_dynemb.parallel.recordings import Recording
 from megatron_dynemb.parallel.working_set import WorkingSet
@@ -24,8 +22,6 @@ if TYPE_CHECKING:
 
 
 _UNSHARDED = Placement()
-
-ChannelKind = Literal["channel", "replicas", "peers"]
 
 
 @dataclass
@@ -252,45 +248,3 @@ class ShardedTable:
         counters.working_set_peak_bytes = max(
             counters.working_set_peak_bytes, self._working_bytes()
         )
-
-
-def by_channel(
-    tables: Iterable[ShardedTable], kind: ChannelKind = "channel"
-) -> list[tuple[Channel, list[ShardedTable]]]:
-    """Tables grouped by one of their placement's channels, in an order that all ranks share."""
-    groups: dict[Channel, list[ShardedTable]] = {}
-    for table in sorted(tables, key=attrgetter("name")):
-        groups.setdefault(getattr(table.placement, kind), []).append(table)
-    return sorted(groups.items(), key=lambda group: group[0].order)
-
-
-def shared_channels(tables: Iterable[ShardedTable], kind: ChannelKind = "channel") -> list[Channel]:
-    """Those of `by_channel` that have other ranks."""
-    channels = set(map(attrgetter(f"placement.{kind}"), tables))
-    return sorted((channel for channel in channels if channel.size > 1), key=attrgetter("order"))
-
-
-def on_all_ranks(
-    what: str, tables: Sequence[ShardedTable], action: Callable[[ShardedTable], None]
-) -> None:
-    """Runs a local action for each table. If one fails, all ranks that hold the tables raise."""
-    failure: Exception | None = None
-    try:
-        for table in tables:
-            action(table)
-    except Exception as error:
-        failure = error
-    # Shard groups first, so that each rank can pass what it has learnt on to its replicas.
-    for kind in get_args(ChannelKind):
-        for channel in shared_channels(tables, kind):
-            try:
-                channel.agree(what, error=None if failure is None else in_words(what, failure))
-            except TableError as shared:
-                shared.__cause__, failure = failure, shared
-    if failure is not None:
-        raise failure
-
-
-def describe(operation: str, tables: Iterable[ShardedTable]) -> str:
-    """An operation in words. Ranks compare these to see that they agree."""
-    return f"{operation} of table " + ", ".join(repr(table.name) for table in tables)

@@ -6,14 +6,9 @@ import torch
 
 from megatron_dynemb import kernels
 from megatron_dynemb.parallel import averaging, bounds, columns, lookahead
+from megatron_dynemb.parallel.groups import by_channel, describe, on_all_ranks
 from megatron_dynemb.parallel.phases import phase
-from megatron_dynemb.parallel.sharded_table import (
-    KeyCounts,
-    ShardedTable,
-    by_channel,
-    describe,
-    on_all_ranks,
-)
+from megatron_dynemb.parallel.sharded_table import KeyCounts, ShardedTable
 
 
 def squared_norms(tables: Sequence[ShardedTable]) -> list[float]:

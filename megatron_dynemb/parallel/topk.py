@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_dynemb.parallel.sharded_table import ShardedTable, describe
+from megatron_dynemb.parallel.groups import describe
+from megatron_dynemb.parallel.sharded_table import ShardedTable
 
 NO_KEY = -(2**63)
 _ROUND_QUERIES = 512  # of all ranks together
