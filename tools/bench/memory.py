@@ -5,6 +5,7 @@ it. Each measurement runs in a process of its own.
 """
 
 import argparse
+import ctypes
 import re
 import statistics
 import tempfile
@@ -75,10 +76,11 @@ def grow_and_save(rows: int, path: str) -> tuple[int, list[str]]:
     growing, _ = job.measure(lambda: job.fill(rows))
     size = job.resident()
     saving, seconds = job.measure(lambda: de.save(job.model, job.optimizer, path))
-    extra = size / job.table.num_rows() - ROW_BYTES
+    ctypes.CDLL(None).malloc_trim(0)  # glibc may keep what the steps have freed
+    extra, in_use = (each / job.table.num_rows() - ROW_BYTES for each in (size, job.resident()))
     cells = [
         f"{size / 2**20:,.0f}",
-        f"{extra:.1f}",
+        f"{extra:.1f} ({in_use:.1f})",
         f"{growing / size:.2f}",
         f"{saving / size:.2f}",
     ]
@@ -125,8 +127,8 @@ def main() -> None:
     if any(rows <= 0 or rows % KEYS_PER_STEP for rows in sizes):
         parser.error(f"--rows must be multiples of {KEYS_PER_STEP}")
     print(f"Width {DIM}, row-wise Adagrad, LRU, {KEYS_PER_STEP:,} new keys a step, one thread\n")
-    columns = ["Rows", "Table, MiB", "Extra bytes a row", "Peak growing", "Peak saving"]
-    columns += ["Save, µs a row", "Peak loading", "Load, µs a row"]
+    columns = ["Rows", "Table, MiB", "Extra bytes a row (in use)", "Peak growing"]
+    columns += ["Peak saving", "Save, µs a row", "Peak loading", "Load, µs a row"]
     _print_row(*columns)
     print("|---" * len(columns) + "|")
     for rows in sizes:
