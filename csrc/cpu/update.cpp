@@ -37,7 +37,9 @@ struct KeyCounts {
   int64_t absent = 0, stored = 0;  // of the keys with a counted use
   int64_t unknown = 0;
 
-  void operator+=(const KeyCounts& more) { absent += more.absent, stored += more.stored; }
+  void operator+=(const KeyCounts& more) {
+    absent += more.absent, stored += more.stored, unknown += more.unknown;
+  }
 };
 
 // A touched key that only other ranks looked up.

@@ -54,7 +54,7 @@ def look_up(tables: Sequence[Table], make_calls: MakeCalls) -> dict[Any, Any]:
             what = _describe("lookup", channel, some)
             produce(Lookup(channel, what, some, keep_rows=keep_rows), some)
 
-        def pool(channel: Channel, some: list[Call], voted: bool) -> None:
+        def pool(channel: Channel, some: list[Call], *, voted: bool) -> None:
             what = _describe("lookup", channel, some)
             produce(PooledLookup(channel, what, some, voted=voted), some)
 
@@ -91,7 +91,7 @@ def _fetch_or_pool(
     channel: Channel,
     calls: list[Call],
     fetch: Callable[[Channel, list[Call]], None],
-    pool: Callable[[Channel, list[Call], bool], None] | None = None,
+    pool: Callable[..., None] | None = None,
 ) -> None:
     """Pools the calls that any rank would pool on their owners, and fetches for the others.
 
@@ -101,7 +101,7 @@ def _fetch_or_pool(
         if channel.size == 1 or not (wanted := set(pooling.wanted_tables(calls))):
             return fetch(channel, calls)
         if pool and all(call.table in wanted and pooling.can_pool(call) for call in calls):
-            return pool(channel, calls, False)
+            return pool(channel, calls, voted=False)
         header = Header(joinable=pool is not None, pooling=pooling.SOME)
         what = _describe(operation, channel, calls)
         joined = pooling.propose(channel, what, calls, header).joined
@@ -113,7 +113,7 @@ def _fetch_or_pool(
     if rest := [call for call in calls if call not in pooled]:
         fetch(channel, rest)
     if pool and pooled:
-        pool(channel, list(pooled), True)
+        pool(channel, list(pooled), voted=True)
 
 
 def _checked(

@@ -100,7 +100,7 @@ class EmbeddingCollection(nn.Module):
             features = self._from_torchrec(features)
         elif not isinstance(features, Mapping) or not features:
             raise self._error(f"takes a dict of one or more features, not {features!r:.80}")
-        if not features.keys() <= self._positions.keys():
+        if not self._positions.keys() >= set(features):
             self._check_names(features)
         modules: dict[str, Any] = self._modules
         return [

@@ -123,6 +123,7 @@ def _check_agreement(reports: list[_Report], stages: dict[object, list[int]], ti
     for rank, report in enumerate(reports):
         if report.problem is not None:
             raise TableError(f"{report.problem} (on rank {rank})")
+        _check_one_transport(report.specs)
     first_seen: dict[object, int] = {}
     for rank, report in enumerate(reports):
         leader = stages[report.stage][0]
@@ -138,6 +139,14 @@ def _check_agreement(reports: list[_Report], stages: dict[object, list[int]], ti
                 raise table_error(name, f"only one of ranks {other} and {rank} has sharded it")
             if len(stages[report.stage]) != len(stages[reports[other].stage]):
                 raise table_error(name, "stages that share it must have equally many ranks")
+
+
+def _check_one_transport(specs: dict[str, TableSpec]) -> None:
+    """With two, ranks that disagree or fail would wait on different ones, and hear nothing."""
+    names = {spec.exchange.shared_memory: name for name, spec in specs.items()}
+    if len(names) > 1:
+        problem = f"it has Exchange.shared_memory and table {names[False]!r} does not"
+        raise table_error(names[True], f"{problem}; set it on all of a model's tables, or on none")
 
 
 def _backends() -> str:

@@ -188,7 +188,7 @@ class Channel:
         """Wraps the local work before a handshake. If it fails, the handshake says so."""
         return _SharingErrors(self, what)
 
-    def _share(self, what: str, error: Exception) -> None:
+    def _pass_on(self, what: str, error: Exception) -> None:
         expected = isinstance(error, TableError)
         if not expected or (self.size > 1 and str(error) != self._shared_error):
             try:
@@ -215,7 +215,7 @@ class Channel:
     def _start(
         self, received: Tensor, message: Tensor, expected: list[int], sent: list[int], group: Any
     ) -> Transfer:
-        """Without sizes, each rank gets one item."""
+        """As in torch, each rank gets one item if there are no sizes. Only handshakes have none."""
         with reporting_lost_ranks(self._what):
             if self.memory is not None and message.is_cpu:  # only a core can copy, so it does now
                 self.memory.all_to_all(received, message, expected, sent)
@@ -258,7 +258,7 @@ class _SharingErrors(NamedTuple):
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, Exception):
-            self.channel._share(self.what, error)
+            self.channel._pass_on(self.what, error)
 
 
 def _name(ranks: list[int]) -> str:

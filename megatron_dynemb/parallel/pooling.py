@@ -100,7 +100,8 @@ class PooledLookup:
         owned: list[Query] = []
         self._recordings: list[Recording] = []
         for cut, arrived in zip(self._cuts, bags.send(channel, queries, self._cuts), strict=True):
-            self._recordings.append(Recording(arrived.bags, cut.owners, len(owned)))
+            travels = cut.owners != range(channel.rank, channel.rank + 1)
+            self._recordings.append(Recording(arrived.bags, cut.owners, len(owned), travels))
             owned += arrived.parts
         self._local = Lookup(ALONE, pooling, owned, may_free=False) if owned else None
         for query, recording in zip(queries, self._recordings, strict=True):
@@ -109,7 +110,6 @@ class PooledLookup:
             if query.trains:
                 query.table.recordings.append(recording)
                 query.table.finalized = False
-        self._alone = range(channel.rank, channel.rank + 1)  # as owners, when nothing travels
         self._epochs = [table.epoch for table in self.tables]
 
     def pool(self, outputs: Sequence[Tensor]) -> None:
@@ -117,28 +117,27 @@ class PooledLookup:
         me = self._channel.rank
         sizes_W: list[list[int]] = [[] for _ in range(self._channel.size)]
         for table, recording in zip(self.tables, self._recordings, strict=True):
-            for owner in recording.owners if recording.owners != self._alone else ():
+            for owner in recording.owners if recording.travels else ():
                 sizes_W[owner].append(recording.bags[me] * table.dim)
         message, sent = self._pool_for_owned(outputs)
         received = self._channel.all_to_all(message, sent, [*map(sum, sizes_W)]).received
         parts_W = _by_rank(received, sizes_W)
-        for output, (owners, _, divisor) in zip(outputs, self._cuts, strict=True):
-            if owners != self._alone:
-                flat = output.view(-1).copy_(next(parts_W[owners.start]))
-                for owner in owners[1:]:
+        for output, cut, recording in zip(outputs, self._cuts, self._recordings, strict=True):
+            if recording.travels:
+                flat = output.view(-1).copy_(next(parts_W[cut.owners.start]))
+                for owner in cut.owners[1:]:
                     flat += next(parts_W[owner])
-                if divisor is not None:
-                    output /= divisor
+                if cut.divisor is not None:
+                    output /= cut.divisor
 
     def _pool_for_owned(self, outputs: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
-        """A message of this rank's parts, and their size for each rank. A whole needs no copy."""
+        """A message of the parts that this rank owns, and their size for each rank."""
         me, ranks = self._channel.rank, range(self._channel.size)
         sizes_W: list[list[int]] = [[] for _ in ranks]
-        owned = []
+        wholes = []  # for each feature that it owns, the output if this rank alone fills that
         for table, recording, output in zip(self.tables, self._recordings, outputs, strict=True):
             if recording.lookup is not None:
-                whole = output if recording.owners == self._alone else None
-                owned.append(whole)
+                wholes.append(whole := None if recording.travels else output)
                 for rank, count in enumerate(recording.bags):
                     if rank != me or whole is None:
                         sizes_W[rank].append(count * table.dim)
@@ -151,7 +150,7 @@ class PooledLookup:
             self._local.pool(
                 [
                     next(parts_W[rank]) if rank != me or whole is None else whole
-                    for whole in owned
+                    for whole in wholes
                     for rank in ranks
                 ]
             )
@@ -174,7 +173,7 @@ class PooledLookup:
                     grad = grad if cut.divisor is None else grad / cut.divisor
                     if recording.lookup is not None:
                         own[recording.first + self._channel.rank] = grad
-                    if cut.owners != self._alone:
+                    if recording.travels:
                         recording.add(grad)
         if own and self._local is not None:
             self._local.accumulate([*map(own.get, range(len(self._local)))])

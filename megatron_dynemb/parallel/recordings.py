@@ -27,21 +27,33 @@ class Recording:
     owners: range
     first: int
     """On an owner, the number of rank 0's part among `lookup`'s features. The others follow."""
+    travels: bool
+    """Another rank owns some of it."""
     lookup: "Lookup | None" = None
     grad: Tensor | None = None
-    """Of this rank's bags, flat, if another rank needs it."""
+    """Of this rank's bags, flat, if it travels."""
+    passes: int = 0
+    """The backwards that it is the sum of. Each is a use of the bags' keys."""
 
     def add(self, grad: Tensor) -> None:
         self.grad = grad.view(-1).clone() if self.grad is None else self.grad.add_(grad.view(-1))
+        self.passes += 1
+
+    def take(self) -> Tensor | None:
+        grad, self.grad, self.passes = self.grad, None, 0
+        return grad
 
 
 class _Entry(NamedTuple):
     table: "ShardedTable"
     recording: Recording
-    ran: list[bool]  # on each rank, whether there is a gradient
+    passes: list[int]  # on each rank
 
 
-_Place = tuple["Lookup", int]  # and the number of its feature
+class _Place(NamedTuple):
+    lookup: "Lookup"
+    feature: int
+    passes: int
 
 
 def send(channel: Channel, what: str, tables: Sequence["ShardedTable"]) -> None:
@@ -49,8 +61,8 @@ def send(channel: Channel, what: str, tables: Sequence["ShardedTable"]) -> None:
     recorded = [(table, recording) for table in tables for recording in table.recordings]
     if not recorded:
         return
-    # A bag that ran no backward touches no row, so ranks first say which did.
-    mine = torch.tensor([recording.grad is not None for _, recording in recorded], device="cpu")
+    # A bag that ran no backward touches no row, so ranks first say how many each ran.
+    mine = torch.tensor([r.passes for _, r in recorded], dtype=torch.int32, device="cpu")
     ran = torch.stack(channel.gather(f"{what}, after {len(recorded)} poolings", mine), 1).tolist()
     entries = [_Entry(*pair, on) for pair, on in zip(recorded, ran, strict=True) if any(on)]
     dtypes = [entry.table.spec.exchange.dtype for entry in entries]
@@ -59,12 +71,14 @@ def send(channel: Channel, what: str, tables: Sequence["ShardedTable"]) -> None:
         _start(channel, [entries[i] for i in bucket])
         for bucket in uneven.buckets(dtypes, sizes, tables[0].spec.exchange.bucket_bytes)
     ]
-    by_lookup: dict[Lookup, dict[int, Tensor]] = {}
+    arrived: dict[tuple[Lookup, int], dict[int, Tensor]] = {}  # by lookup and pass
     for transfer, places, sizes in started:
         grads = transfer.wait().float().split_with_sizes(sizes)
-        for (lookup, feature), grad in zip(places, grads, strict=True):
-            by_lookup.setdefault(lookup, {})[feature] = grad
-    for lookup, found in by_lookup.items():
+        for (lookup, feature, passes), grad in zip(places, grads, strict=True):
+            arrived.setdefault((lookup, 0), {})[feature] = grad
+            for later in range(1, passes):  # only to count their uses
+                arrived.setdefault((lookup, later), {})[feature] = torch.zeros_like(grad)
+    for (lookup, _), found in arrived.items():
         lookup.accumulate([*map(found.get, range(len(lookup)))])
 
 
@@ -75,14 +89,15 @@ def _start(channel: Channel, entries: list[_Entry]) -> tuple[Transfer, list[_Pla
     grads_W: list[list[Tensor]] = [[] for _ in range(channel.size)]
     places_W: list[list[_Place]] = [[] for _ in range(channel.size)]
     sizes_W: list[list[int]] = [[] for _ in range(channel.size)]
-    for table, recording, ran in entries:
-        grad, recording.grad = recording.grad, None
+    for table, recording, passes in entries:
+        grad = recording.take()
         for rank in others:
             if grad is not None and rank in recording.owners:
                 grads_W[rank].append(grad)
                 table.counters.bytes_sent += grad.numel() * dtype.itemsize
-            if recording.lookup is not None and ran[rank]:
-                places_W[rank].append((recording.lookup, recording.first + rank))
+            if recording.lookup is not None and passes[rank]:
+                feature = recording.first + rank
+                places_W[rank].append(_Place(recording.lookup, feature, passes[rank]))
                 sizes_W[rank].append(recording.bags[rank] * table.dim)
     message = torch.cat([allocate(0, torch.float32, device), *chain(*grads_W)]).to(dtype)
     sent = [sum(map(Tensor.numel, grads)) for grads in grads_W]

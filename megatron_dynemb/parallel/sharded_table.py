@@ -221,7 +221,7 @@ class ShardedTable:
         if self.sums is not self.working:
             self.sums.discard_gradients()
         for recording in self.recordings:
-            recording.grad = None
+            recording.take()
         self._forget_gradients()
 
     def replace_working_set(self) -> None:

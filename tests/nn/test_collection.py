@@ -1,3 +1,5 @@
+from collections import UserDict
+
 import pytest
 import torch
 
@@ -21,6 +23,14 @@ def test_each_feature_gets_what_its_module_would_give():
     rows = narrow.read(jagged.values)
     torch.testing.assert_close(outputs["a.b"], torch.stack([rows[0], 2 * rows[1] + 3 * rows[2]]))
     assert list(collection({"items": ids(4)})) == ["items"]
+
+
+def test_any_mapping_will_do():
+    class Listed(UserDict):
+        def keys(self):
+            return list(self)
+
+    assert list(make()[0](Listed(items=ids(4)))) == ["items"]
 
 
 def test_an_unused_output_touches_no_row():

@@ -156,6 +156,26 @@ def test_any_mix_of_features_and_owners_gives_what_fetching_does(ranks, seed):
     assert any(rows.any() for _, rows in pooled[0][1])
 
 
+def _uses_after_backwards(sharding):
+    table, _, optimizer = zero_table(
+        1, exchange=OWNER, sharding=sharding, eviction=de.LFU(), capacity=100
+    )
+    loss = de.EmbeddingBag(table, mode="sum")(torch.arange(8)[None]).sum()
+    loss.backward(retain_graph=True)
+    optimizer.zero_grad()
+    for _ in range(2 + dist.get_rank()):
+        loss.backward(retain_graph=True)
+    de.finalize_embedding_grads(table)
+    loss.backward()
+    optimizer.step()
+    return table.scores(torch.arange(8)).tolist(), first_column(table, *range(8))
+
+
+@pytest.mark.parametrize("sharding", [de.RowWise(), de.TableWise()])
+def test_each_backward_through_a_bag_is_a_use_whoever_owns_the_key(ranks, sharding):
+    assert ranks(2).run(_uses_after_backwards, sharding) == [([7] * 8, [-3.5] * 8)] * 2
+
+
 def _lookup(modes, features):
     table = de.Table("t", 2, exchange=OWNER)
     model = de.EmbeddingCollection({f: de.EmbeddingBag(table, mode=m) for f, m in modes.items()})

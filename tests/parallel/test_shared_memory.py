@@ -1,6 +1,7 @@
 """`Exchange(shared_memory=True)` changes how messages travel, and nothing else."""
 
 import contextlib
+import copy
 import os
 import random
 import signal
@@ -56,12 +57,28 @@ def _one_step(*exchanges):
     return kinds(calls), ["with shared memory" in repr(table) for table in tables]
 
 
-def test_gloo_carries_only_the_messages_of_a_device_and_of_other_tables(ranks, device):
+def test_gloo_carries_only_the_messages_of_a_device(ranks, device):
     on_device = [] if device.type == "cpu" else ["keys", "rows", "gradients"]
     assert ranks(2).run(_one_step, SHARED) == [(on_device, [True])] * 2
-    (alone, _), _ = ranks(2).run(_one_step, de.Exchange())
-    for calls, shared in ranks(2).run(_one_step, SHARED, de.Exchange()):
-        assert sorted(calls) == sorted(alone + on_device) and shared == [True, False]
+
+
+def test_a_model_whose_tables_differ_is_refused(ranks):
+    for message in ranks(2).run(error_of, _one_step, de.Exchange(), SHARED):
+        assert "table 't1': it has Exchange.shared_memory and table 't0' does not" in message
+
+
+def _copy_and_checkpoint(folder):
+    table, embedding, optimizer = zero_table(1, exchange=SHARED)
+    embedding(torch.arange(20)).sum().backward()
+    optimizer.step()
+    de.save(embedding, optimizer, folder)
+    loaded, *others = zero_table(1)
+    de.load(*others, folder)
+    return [first_column(each, 0, 19, 20) for each in (copy.deepcopy(table), loaded)]
+
+
+def test_a_table_is_copied_and_loads_without_the_option(ranks, tmp_path):
+    assert ranks(2).run(_copy_and_checkpoint, tmp_path / "saved") == [[[-1, -1, 0]] * 2] * 2
 
 
 def _on_two_hosts(sharding):

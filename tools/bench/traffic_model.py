@@ -157,7 +157,7 @@ def _fetch(load: Load, group: int, owners: int, share: float, row: float) -> _Pa
 def _pool(load: Load, group: int, owners: int) -> _Part:
     bags, row = MICROBATCHES * load.bags, FLOAT * load.dim
     to_owner = bags * (KEY * load.length / owners + KEY + row)  # ids, a length and a gradient
-    heads = (group - 1) * MICROBATCHES * (BAGS_HEAD + 1)  # and a byte: whether backward ran
+    heads = (group - 1) * MICROBATCHES * (BAGS_HEAD + 4)  # and how often backward ran
     return _Part(
         owner=heads + (owners - 1) * to_owner + (group - 1) * bags * row,
         other=heads + owners * to_owner,
