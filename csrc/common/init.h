@@ -29,10 +29,14 @@ DYNEMB_INLINE float logarithm(float x) {
   return static_cast<float>(exponent) * 0.69314718f + r * series;
 }
 
+// sqrt(-ln(1 - x^2)), with [0, 4] brought to [-1, 1].
+DYNEMB_INLINE float tail_of(float x) {
+  return 0.5f * sqrtf(fabsf(logarithm((1.0f - x) * (1.0f + x)))) - 1.0f;
+}
+
 // The z at which a standard normal has P(|Z| < z) = x, signed like x, for |x| < 1. The polynomial
-// is a least-squares fit of z / x over sqrt(-ln(1 - x^2)) in [0, 4], with relative error 6e-6.
-DYNEMB_INLINE float normal_quantile(float x) {
-  const float t = 0.5f * sqrtf(fabsf(logarithm((1.0f - x) * (1.0f + x)))) - 1.0f;
+// is a least-squares fit of z / x over t = tail_of(x), with relative error 6e-6.
+DYNEMB_INLINE float normal_quantile(float x, float t) {
   float p = 0.054944065f;
   p = p * t - 0.0373145179f;
   p = p * t - 0.240986204f;
@@ -58,13 +62,22 @@ DYNEMB_INLINE uint64_t row_seed(const Init& init, int64_t key) {
 }
 
 template <bool kBell>
-DYNEMB_INLINE float initial_value(const Init& init, uint64_t row_seed, uint32_t column) {
+DYNEMB_INLINE float uniform_draw(const Init& init, uint64_t row_seed, uint32_t column) {
   constexpr float kBelowOne = 1.0f - 0x1p-24f;
   // An odd multiple of 2^-24: symmetric about 0, and never -1 or 1.
   const int32_t odd = (static_cast<int32_t>(column_bits(row_seed, column)) >> 7) | 1;
-  float x = init.centre + init.radius * (static_cast<float>(odd) * 0x1p-24f);
-  if (kBell) x = normal_quantile(clamp(x, -kBelowOne, kBelowOne));
+  const float x = init.centre + init.radius * (static_cast<float>(odd) * 0x1p-24f);
+  return kBell ? clamp(x, -kBelowOne, kBelowOne) : x;
+}
+
+DYNEMB_INLINE float scaled(const Init& init, float x) {
   return clamp(init.shift + init.scale * x, init.low, init.high);
+}
+
+template <bool kBell>
+DYNEMB_INLINE float initial_value(const Init& init, uint64_t row_seed, uint32_t column) {
+  const float x = uniform_draw<kBell>(init, row_seed, column);
+  return scaled(init, kBell ? normal_quantile(x, tail_of(x)) : x);
 }
 
 }  // namespace dynemb

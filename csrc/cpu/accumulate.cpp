@@ -102,9 +102,9 @@ void accumulate(const Features& features, const std::vector<const float*>& grads
         *targets[job], f.num_ids, [&](int64_t i) { return f.set->keys[f.slots[i]]; },
         [&](int64_t i) { return f.slots[i] == kPadding; }, moved[job].data());
   }
-  const auto groups =
-      group_by_set(features.size(), [&](int64_t i) { return grads[i] ? targets[i] : nullptr; });
   threads = threads_for(total_ids(features), threads);
+  const auto groups = group_by_set(features.size(), threads,
+                                   [&](int64_t i) { return grads[i] ? targets[i] : nullptr; });
   uint32_t parts = 1;
   while (!groups.empty() && 2 * parts * groups.size() <= static_cast<size_t>(threads)) parts *= 2;
   for_each_task(groups.size() * parts, threads, [&](int64_t task) {

@@ -56,8 +56,10 @@ void assign(Features& features, int32_t* scratch, int threads) {
     f.winners = f.bounds + f.num_bags + 1;
     scratch = f.winners + num_winners(f);
   }
-  const auto groups = group_by_set(features.size(), [&](int64_t i) { return features[i].set; });
-  for_each_task(groups.size(), threads_for(total_ids(features), threads), [&](int64_t g) {
+  threads = threads_for(total_ids(features), threads);
+  const auto groups =
+      group_by_set(features.size(), threads, [&](int64_t i) { return features[i].set; });
+  for_each_task(groups.size(), threads, [&](int64_t g) {
     for (int64_t i : groups[g]) {
       if (i + 1 < static_cast<int64_t>(features.size())) {
         prefetch(features[i + 1].ids, kMostPrefetched);

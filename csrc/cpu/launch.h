@@ -55,7 +55,11 @@ inline int threads_for(int64_t rows, int threads) {
 
 template <class Body>
 void for_each_task(int64_t tasks, int threads, const Body& body) {
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (threads > 1 && tasks > 1)
+  if (threads == 1 || tasks <= 1) {  // even a team of one takes microseconds to start
+    for (int64_t task = 0; task < tasks; ++task) body(task);
+    return;
+  }
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
   for (int64_t task = 0; task < tasks; ++task) body(task);
 }
 

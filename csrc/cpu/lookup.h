@@ -22,14 +22,15 @@ inline int64_t bag_size(const Feature& f, int64_t bag) {
   return end - begin - (f.has_padding ? std::count(begin, end, kPadding) : 0);
 }
 
-// The features that write to each set, in order. Only features of different sets may run at once.
+// Groups of features that may run at once: those that write to each set, in order. For one thread,
+// they all make one group.
 template <class SetOf>
-std::vector<std::vector<int64_t>> group_by_set(int64_t features, const SetOf& set_of) {
+std::vector<std::vector<int64_t>> group_by_set(int64_t features, int threads, const SetOf& set_of) {
   std::vector<std::vector<int64_t>> groups;
   std::unordered_map<const WorkingSet*, size_t> known;
   for (int64_t i = 0; i < features; ++i) {
     if (set_of(i) == nullptr) continue;
-    const auto [entry, added] = known.try_emplace(set_of(i), groups.size());
+    const auto [entry, added] = known.try_emplace(threads > 1 ? set_of(i) : nullptr, groups.size());
     if (added) groups.emplace_back();
     groups[entry->second].push_back(i);
   }

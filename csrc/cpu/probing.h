@@ -33,7 +33,9 @@ void find_all(const Index index, int64_t n, const KeyAt& key_at, int64_t* rows) 
           }
           rows[search.at] = int64_t{found} - 1;
           open[left] = {search.at, search.key, index.next(search.bucket)};
-          left += (found == 0) & (bucket.overflow != 0);
+          const bool goes_on = (found == 0) & (bucket.overflow != 0);
+          prefetch(&bucket + goes_on);  // a later round is too short to hide its own misses
+          left += goes_on;
         });
     return left;
   };

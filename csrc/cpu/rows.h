@@ -40,8 +40,17 @@ void initialise_row(const Shard& shard, int64_t key, Element* row, bool zeros = 
   if (zeros) {
     std::fill_n(row, dim, Element{});
   } else if (init.bell) {
-    for (int32_t c = 0; c < dim; ++c)
-      row[c] = round_to<Element>(initial_value<true>(init, seed, first + c));
+    // `initial_value` in three loops. In one, its chain of operations is too long to overlap.
+    constexpr int32_t kBlock = 128;
+    float x[kBlock], tail[kBlock];
+    for (int32_t done = 0; done < dim; done += kBlock, row += kBlock) {
+      const int32_t n = std::min(kBlock, dim - done);
+      for (int32_t c = 0; c < n; ++c) x[c] = uniform_draw<true>(init, seed, first + done + c);
+      for (int32_t c = 0; c < n; ++c) tail[c] = tail_of(x[c]);
+      for (int32_t c = 0; c < n; ++c) {
+        row[c] = round_to<Element>(scaled(init, normal_quantile(x[c], tail[c])));
+      }
+    }
   } else {
     for (int32_t c = 0; c < dim; ++c)
       row[c] = round_to<Element>(initial_value<false>(init, seed, first + c));
