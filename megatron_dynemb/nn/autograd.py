@@ -105,10 +105,7 @@ def _backward(ctx: Any, *output_grads: Tensor | None) -> tuple[Tensor | None, ..
     averaging.wait(lookup.tables)  # if the model's forward has not
     weights = ctx.saved_tensors  # raises if they were changed in place
     with phase("accumulate", calls[0].table):
-        grads = [
-            g if g is None or (g.dtype is torch.float32 and g.is_contiguous()) else _converted(g)
-            for g in output_grads
-        ]
+        grads = [*map(_for_kernels, output_grads)]
         weight_grads = _weight_gradients(ctx, weights, grads) if weights else []
         asked = ctx.anchor_node is None or torch._C._will_engine_execute_node(ctx.anchor_node)
         tables = lookup.accumulate(grads) if asked else []
@@ -118,7 +115,9 @@ def _backward(ctx: Any, *output_grads: Tensor | None) -> tuple[Tensor | None, ..
     return None, None, None, *weight_grads
 
 
-def _converted(grad: Tensor) -> Tensor:
+def _for_kernels(grad: Tensor | None) -> Tensor | None:
+    if grad is None or (grad.dtype is torch.float32 and grad.is_contiguous()):
+        return grad
     return grad.float().contiguous()
 
 

@@ -86,11 +86,10 @@ class _Call:
         if any(head != [0, zlib.crc32(text.encode())] for head in self._share(failed, text)):
             raise self._explain(failed, text)
         by_rank = self._gather(mine)
-        everyone = range(self.channel.size)
-        self.layouts = [uneven.Layout(rows, everyone) for rows in zip(*by_rank, strict=True)]
+        self.layouts: list[uneven.Layout] = list(zip(*by_rank, strict=True))
         for i, (tensor, layout) in enumerate(zip(tensors, self.layouts, strict=True)):
-            if whole and len(tensor) != sum(layout.rows):
-                problem = f"tensor {i} has {len(tensor)} rows, but ranks take {list(layout.rows)}"
+            if whole and len(tensor) != sum(layout):
+                problem = f"tensor {i} has {len(tensor)} rows, but ranks take {list(layout)}"
                 raise TableError(f"{self._name}: {problem}")
 
     def _describe(self, tensors: Any, whole: bool) -> str:

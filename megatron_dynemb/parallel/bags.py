@@ -108,7 +108,8 @@ class Arrived(NamedTuple):
 def send(channel: Channel, queries: Sequence[Query], cuts: Sequence[Cut]) -> list[Arrived]:
     """Collective. Heads go apart, on the host, so that reading them does not wait for a GPU."""
     me, ranks = channel.rank, range(channel.size)
-    heads_WQ = [[(query.num_bags, 0, 0, 0, 0) for query in queries] for _ in ranks]
+    only_bags = [Head(query.num_bags) for query in queries]
+    heads_WQ = [only_bags.copy() for _ in ranks]
     pieces_W: list[list[Tensor]] = [[] for _ in ranks]
     sent = [0] * channel.size
     for q, (query, (owners, parts, _)) in enumerate(zip(queries, cuts, strict=True)):

@@ -1,6 +1,6 @@
 """One lookup of any number of features: slots and rows in forward, local sums in backward."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 
 from torch import Tensor
@@ -66,9 +66,6 @@ class Lookup:
         if not prefetch:
             self._wait_for_rows()
 
-    def __len__(self) -> int:
-        return len(self._queries)
-
     def _fetch(
         self, channel: Channel, what: str, claim: kernels.Claim, header: Header, prefetch: bool
     ) -> None:
@@ -114,6 +111,10 @@ class Lookup:
             table.working.reserve_gradients(new_slots)
         self._features.accumulate(counted, targets)
         return list(moved)
+
+    def accumulate_some(self, grads: Mapping[int, Tensor]) -> None:
+        """As `accumulate`, for the features with these numbers."""
+        self.accumulate([*map(grads.get, range(len(self._queries)))])
 
 
 def bounded_tables(training: Iterable[ShardedTable]) -> list[ShardedTable]:

@@ -176,7 +176,7 @@ class PooledLookup:
                     if recording.travels:
                         recording.add(grad)
         if own and self._local is not None:
-            self._local.accumulate([*map(own.get, range(len(self._local)))])
+            self._local.accumulate_some(own)
         return list(tables)
 
 

@@ -66,10 +66,10 @@ def send(channel: Channel, what: str, tables: Sequence["ShardedTable"]) -> None:
     ran = torch.stack(channel.gather(f"{what}, after {len(recorded)} poolings", mine), 1).tolist()
     entries = [_Entry(*pair, on) for pair, on in zip(recorded, ran, strict=True) if any(on)]
     dtypes = [entry.table.spec.exchange.dtype for entry in entries]
-    sizes = [sum(compress(recording.bags, flags)) * t.dim for t, recording, flags in entries]
+    totals = [sum(compress(recording.bags, passes)) * t.dim for t, recording, passes in entries]
     started = [
         _start(channel, [entries[i] for i in bucket])
-        for bucket in uneven.buckets(dtypes, sizes, tables[0].spec.exchange.bucket_bytes)
+        for bucket in uneven.buckets(dtypes, totals, tables[0].spec.exchange.bucket_bytes)
     ]
     arrived: dict[tuple[Lookup, int], dict[int, Tensor]] = {}  # by lookup and pass
     for transfer, places, sizes in started:
@@ -79,7 +79,7 @@ def send(channel: Channel, what: str, tables: Sequence["ShardedTable"]) -> None:
             for later in range(1, passes):  # only to count their uses
                 arrived.setdefault((lookup, later), {})[feature] = torch.zeros_like(grad)
     for (lookup, _), found in arrived.items():
-        lookup.accumulate([*map(found.get, range(len(lookup)))])
+        lookup.accumulate_some(found)
 
 
 def _start(channel: Channel, entries: list[_Entry]) -> tuple[Transfer, list[_Place], list[int]]:

@@ -211,9 +211,8 @@ class ShardedTable:
         self.key_counts = None
 
     def open_for_gradient(self) -> None:
-        if self.merged or self.grad_scale != 1.0:
-            self.reopen()
-        self.has_gradient, self.finalized, self.key_counts = True, False, None
+        self.reopen()
+        self.has_gradient = True
 
     def discard_gradients(self) -> None:
         """Slots stay: a live graph or a prefetch may need them."""

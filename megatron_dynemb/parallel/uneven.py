@@ -6,19 +6,14 @@ rank would send what nobody needs. Every rank must pass the same layouts.
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from megatron_dynemb.parallel.channel import Channel
 
-
-class Layout(NamedTuple):
-    """A tensor that is cut along its first dimension into one block for each rank."""
-
-    rows: Sequence[int]  # of each rank's block
-    members: range  # the ranks that have the whole tensor: they gather it, or add their parts
+Layout = Sequence[int]
+"""Of a tensor that is cut along its first dimension: the rows of each rank's block."""
 
 
 def all_gather(
@@ -28,15 +23,9 @@ def all_gather(
     scale: float = 1.0,
     bucket_bytes: int | None = None,
 ) -> list[Tensor]:
-    """Each member gets all ranks' blocks, joined and scaled. Other ranks get no rows."""
-    outgoing = [
-        [block if rank in layout.members else block[:0] for rank in range(channel.size)]
-        for block, layout in zip(blocks, layouts, strict=True)
-    ]
-    incoming = [
-        [rows * (channel.rank in layout.members) for rows in layout.rows] for layout in layouts
-    ]
-    received = _exchange(channel, outgoing, incoming, layouts, bucket_bytes)
+    """Each rank gets all ranks' blocks, joined and scaled."""
+    outgoing = [[block] * channel.size for block in blocks]
+    received = _exchange(channel, outgoing, layouts, layouts, bucket_bytes)
     return [_scaled(torch.cat(parts), scale) for parts in received]
 
 
@@ -47,19 +36,11 @@ def reduce_scatter(
     scale: float = 1.0,
     bucket_bytes: int | None = None,
 ) -> list[Tensor]:
-    """Each rank gets its block of the members' sum, scaled. Other ranks pass no rows."""
-    outgoing = [
-        whole.split([rows * (channel.rank in layout.members) for rows in layout.rows])
-        for whole, layout in zip(wholes, layouts, strict=True)
-    ]
-    incoming = [
-        [layout.rows[channel.rank] * (rank in layout.members) for rank in range(channel.size)]
-        for layout in layouts
-    ]
-    received = _exchange(channel, outgoing, incoming, layouts, bucket_bytes)
+    """Each rank gets its block of the ranks' sum, scaled."""
+    outgoing = [whole.split(list(rows)) for whole, rows in zip(wholes, layouts, strict=True)]
+    incoming = [[rows[channel.rank]] * channel.size for rows in layouts]
     sums = []
-    for parts, layout in zip(received, layouts, strict=True):
-        first, *others = (parts[rank] for rank in layout.members)
+    for first, *others in _exchange(channel, outgoing, incoming, layouts, bucket_bytes):
         narrow = first.dtype in (torch.bfloat16, torch.float16)
         total = first.to(torch.float32 if narrow else first.dtype, copy=True)
         for part in others:  # in rank order, so that a run can be repeated
@@ -75,7 +56,7 @@ def _scaled(tensor: Tensor, scale: float) -> Tensor:
 def _exchange(
     channel: Channel,
     outgoing: Sequence[Sequence[Tensor]],
-    incoming: list[list[int]],
+    incoming: Sequence[Sequence[int]],
     layouts: Sequence[Layout],
     bucket_bytes: int | None,
 ) -> list[list[Tensor]]:
@@ -83,7 +64,7 @@ def _exchange(
     shapes = [parts[0].shape[1:] for parts in outgoing]
     widths = [math.prod(shape) for shape in shapes]
     ranks, received, transfers = range(channel.size), [[] for _ in outgoing], []  # type: ignore[var-annotated]
-    sizes = [sum(layout.rows) * width for layout, width in zip(layouts, widths, strict=True)]
+    sizes = [sum(rows) * width for rows, width in zip(layouts, widths, strict=True)]
     for bucket in buckets([parts[0].dtype for parts in outgoing], sizes, bucket_bytes):
         message = torch.cat([outgoing[i][rank].reshape(-1) for rank in ranks for i in bucket])
         sent = [sum(outgoing[i][rank].numel() for i in bucket) for rank in ranks]
