@@ -25,12 +25,17 @@ _TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
 @dataclass(frozen=True, kw_only=True)
 class Launch:
     ranks: int
-    on_gpus: bool
+    gpus: int
+    """How many of this machine's the ranks take in turn. 0 is for the CPU."""
     by_torchrun: bool
+
+    @property
+    def shares_gpus(self) -> bool:
+        return 0 < self.gpus < self.ranks and not self.by_torchrun
 
 
 def plan(device: str, ranks: int | None, *, unit: int) -> Launch:
-    """What `--device` and `--ranks` come to here. A default is a multiple of `unit` ranks."""
+    """What `--device` and `--ranks` come to here. One copy of the model takes `unit` ranks."""
     by_torchrun = all(name in os.environ for name in _TORCHRUN)
     if ranks is not None and by_torchrun:
         raise CommandError("torchrun has started the ranks, so leave out --ranks", status=2)
@@ -44,20 +49,22 @@ def plan(device: str, ranks: int | None, *, unit: int) -> Launch:
         ranks, here = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_RANK"]) + 1
     else:
         ranks = here = ranks or max((gpus or 2) // unit, 1) * unit
-    if 0 < gpus < here:
-        problem = f"{here} ranks need a GPU each, and this machine has {gpus}"
-        raise CommandError(f"{problem}: start fewer, or pass --device cpu", status=2)
-    return Launch(ranks=ranks, on_gpus=gpus > 0, by_torchrun=by_torchrun)
+    # Ranks that share a GPU talk over gloo, which cannot send a GPU's tensor from rank to rank.
+    # Under torchrun, a node cannot know whether the others would choose gloo too.
+    if 0 < gpus < here and (unit > 1 or by_torchrun):
+        when = "under torchrun" if by_torchrun else "with tensor or pipeline parallelism"
+        problem = f"{when}, {here} ranks need a GPU each, and this machine has {gpus}"
+        advice = "start fewer" if by_torchrun else "use data parallelism alone"
+        raise CommandError(f"{problem}: {advice}, or pass --device cpu", status=2)
+    return Launch(ranks=ranks, gpus=gpus, by_torchrun=by_torchrun)
 
 
-def run_on_ranks(
-    main: Main, *, ranks: int, on_gpus: bool = False, by_torchrun: bool = False
-) -> None:
+def run_on_ranks(main: Main, *, ranks: int, gpus: int = 0, by_torchrun: bool = False) -> None:
     """Runs `main`, which must pickle, on each rank of a default process group.
 
     If `main` stops for a signal, it returns the signal's number.
     """
-    launch = Launch(ranks=ranks, on_gpus=on_gpus, by_torchrun=by_torchrun)
+    launch = Launch(ranks=ranks, gpus=gpus, by_torchrun=by_torchrun)
     if by_torchrun:
         stopped = _in_group(main, launch, int(os.environ["LOCAL_RANK"]))
     else:
@@ -78,9 +85,10 @@ def _in_group(main: Main, launch: Launch, local_rank: int, **meeting: Any) -> in
     import torch
     import torch.distributed as dist
 
-    if launch.on_gpus:
-        torch.cuda.set_device(local_rank)
-    dist.init_process_group("nccl" if launch.on_gpus else "gloo", **meeting)
+    if launch.gpus:
+        torch.cuda.set_device(local_rank % launch.gpus)
+    # NCCL refuses two ranks on one GPU.
+    dist.init_process_group("nccl" if launch.gpus and not launch.shares_gpus else "gloo", **meeting)
     stopped = main() or 0
     dist.barrier()
     dist.destroy_process_group()

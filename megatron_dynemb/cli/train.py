@@ -52,6 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
         folder.check_takes(config)
         launch = ranks.plan(job.device, arguments.ranks, unit=job.model_parallel_size)
         config.check(job, launch.ranks)
+    job = replace(job, device="cuda" if launch.gpus else "cpu")
     require_recipes()
     ranks.run_on_ranks(functools.partial(_rank_main, config, job, folder), **asdict(launch))
     return 0
@@ -95,4 +96,5 @@ def _rank_main(config: RunConfig, job: JobConfig, folder: RunFolder) -> int:
         from megatron_dynemb.recipes.run import loop
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed\.")
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
     return loop.run(config, job, folder)

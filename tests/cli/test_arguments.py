@@ -84,8 +84,8 @@ def test_a_bad_flag_gets_one_line(argv, message, saved):
 
 def test_the_default_is_the_demo_on_two_ranks(launch):
     config, job, _, how = launch()
-    assert (config, job) == (PRESETS["demo"], JobConfig())
-    assert how == {"ranks": 2, "on_gpus": False, "by_torchrun": False}
+    assert (config, job) == (PRESETS["demo"], JobConfig(device="cpu"))
+    assert how == {"ranks": 2, "gpus": 0, "by_torchrun": False}
 
 
 def test_flags_change_a_preset(launch):
@@ -94,7 +94,7 @@ def test_flags_change_a_preset(launch):
     preset, data = PRESETS["movielens"], str(Path("ml").absolute())
     assert config.training == replace(preset.training, steps=7, epochs=None, bf16=True)
     assert config.recipe == replace(preset.recipe, data=data, exclude_seen=False, temperature=0.1)
-    assert job == JobConfig(microbatches=8)
+    assert job == JobConfig(device="cpu", microbatches=8)
 
 
 def test_the_movielens_preset_has_the_papers_settings():
@@ -105,24 +105,32 @@ def test_the_movielens_preset_has_the_papers_settings():
 
 
 @pytest.mark.parametrize(
-    ("gpus", "flags", "count", "on_gpus"),
+    ("gpus", "flags", "count", "used"),
     [
-        (8, "", 8, True),
-        (8, "--ranks 3", 3, True),
-        (8, "--device cpu", 2, False),
-        (3, "--tensor-model-parallel-size 2", 2, True),
-        (0, "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2", 4, False),
+        (8, "", 8, 8),
+        (8, "--ranks 3", 3, 8),
+        (1, "--ranks 2", 2, 1),
+        (8, "--device cpu", 2, 0),
+        (3, "--tensor-model-parallel-size 2", 2, 3),
+        (0, "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2", 4, 0),
     ],
 )
-def test_the_ranks_follow_the_gpus_and_the_layout(launch, gpus, flags, count, on_gpus):
+def test_the_ranks_follow_the_gpus_and_the_layout(launch, gpus, flags, count, used):
     launch.gpus = gpus
-    assert launch(flags)[-1] == {"ranks": count, "on_gpus": on_gpus, "by_torchrun": False}
+    assert launch(flags)[-1] == {"ranks": count, "gpus": used, "by_torchrun": False}
+
+
+@pytest.mark.parametrize("kind", ["tensor", "pipeline"])
+def test_ranks_share_a_gpu_only_under_data_parallelism(launch, kind):
+    launch.gpus = 1
+    refusal = refusal_of("train", f"--{kind}-model-parallel-size", 2, status=2)
+    assert "2 ranks need a GPU each, and this machine has 1: use data parallelism alone" in refusal
 
 
 def test_torchrun_decides_the_ranks(launch, monkeypatch):
     for name, value in TORCHRUN.items():
         monkeypatch.setenv(name, str(value))
-    assert launch()[-1] == {"ranks": 8, "on_gpus": False, "by_torchrun": True}
+    assert launch()[-1] == {"ranks": 8, "gpus": 0, "by_torchrun": True}
     assert "leave out --ranks" in refusal_of("train", "--ranks", 8, status=2)
     launch.gpus = 3
     assert "4 ranks need a GPU each" in refusal_of("train", status=2)

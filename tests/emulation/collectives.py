@@ -22,6 +22,8 @@ _OPERATORS = (
     *("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"),
     *("alltoall_", "alltoall_base_"),
 )
+# gloo copies a GPU's tensors to the host for all the others. These refuse them, or crash.
+_HOST_ONLY_IN_GLOO = {"send", "recv_", "allreduce_coalesced_", "allgather_into_tensor_coalesced_"}
 
 
 def _message(tensor):
@@ -38,11 +40,13 @@ def _message(tensor):
     return host
 
 
-def _host_group(boxed):
+def _host_group(op, boxed):
     """A group that carries host tensors over this group's backend for the device."""
     group = dist.ProcessGroup.unbox(boxed)
     device = torch.device(streams.NAME)
     if device not in group._device_types:
+        if op.overloadpacket.__name__ in _HOST_ONLY_IN_GLOO:
+            raise RuntimeError(f"gloo takes no tensor of a GPU in {op}")
         return boxed
     twin = dist.ProcessGroup(dist.HashStore(), group.rank(), group.size())
     twin._register_backend(HOST, dist.ProcessGroup.BackendType.GLOO, group._get_backend(device))
@@ -52,7 +56,7 @@ def _host_group(boxed):
 def _collective(op, *args, **kwargs):
     def convert(argument, value):
         if argument.name == "process_group":
-            return _host_group(value)
+            return _host_group(op, value)
         if argument.name == "reduce_op" and value.op() in _BITWISE:
             raise ValueError("Cannot use a bitwise ReduceOp with NCCL")
         return each_tensor(_message, value)

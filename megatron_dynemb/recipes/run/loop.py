@@ -25,8 +25,8 @@ from megatron_dynemb.recipes.run.trainer import Trainer
 def run(config: RunConfig, job: JobConfig, folder: RunFolder) -> int:
     """Returns 0, or the number of the signal that stopped the run. Rank 0 prints.
 
-    Collective over all ranks of the default process group, which is NCCL's for GPUs. It makes
-    Megatron's groups. A fault in the input raises a `TableError` on every rank.
+    Collective over all ranks of the default process group. It makes Megatron's groups. A fault in
+    the input raises a `TableError` on every rank. `job.device` is "cpu" or "cuda".
     """
     _check_agreement("their settings", (config, job))
     config.check(job, dist.get_world_size())
@@ -54,7 +54,7 @@ class _Session:
         self._curves: Curves | None = None
         _say(
             f"Training for {trainer.steps:,} steps ({trainer.epochs:.3g} epochs) in {folder}\n"
-            f"On {trainer.device.type}: data parallel {trainer.place.data_ranks}, "
+            f"On {trainer.device.type} over {dist.get_backend()}: data parallel {trainer.place.data_ranks}, "
             f"tensor {job.tensor_model_parallel_size}, pipeline {trainer.place.stages}, "
             f"microbatches {job.microbatches}"
         )

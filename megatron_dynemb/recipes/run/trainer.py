@@ -22,6 +22,7 @@ from megatron_dynemb.checkpoint import job as ranks
 from megatron_dynemb.recipes.run.chunk import Chunk
 from megatron_dynemb.recipes.run.recipe import Place, Recipe, moved
 from megatron_dynemb.recipes.run.settings import JobConfig, TrainConfig
+from megatron_dynemb.recipes.run.shared_gpu import DistributedDataParallelOverGloo
 
 
 class Trainer:
@@ -53,7 +54,9 @@ class Trainer:
         torch.manual_seed(training.seed)
         self.model = recipe.build(self.place).to(self.device)
         self._chunk = Chunk(config, self.model, first=self.place.is_first_stage)
-        self._wrapped = mcore.DistributedDataParallel(
+        shares_a_gpu = job.device == "cuda" and dist.get_backend() == "gloo"
+        wrap = DistributedDataParallelOverGloo if shares_a_gpu else mcore.DistributedDataParallel
+        self._wrapped = wrap(
             config,
             DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True),
             Float16Module(config, self._chunk) if training.bf16 else self._chunk,
@@ -125,14 +128,12 @@ class Trainer:
 
 
 def _start_megatron(job: JobConfig) -> torch.device:
-    """The back end of the default process group says whether the job is on GPUs."""
-    on_gpu = dist.get_backend() == "nccl"
-    if not on_gpu:
+    if job.device == "cpu":
         mcore.enable_cpu()
     parallel_state.initialize_model_parallel(
         job.tensor_model_parallel_size, job.pipeline_model_parallel_size
     )
-    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    return torch.device(torch.cuda.current_device())  # which CPU mode answers with "cpu"
 
 
 def _model_config(job: JobConfig, precision: dict[str, Any]) -> TransformerConfig:
