@@ -70,6 +70,15 @@ class OptimizerWithTables(ChainedOptimizer):
             self._sparse.skip()
         return updated, *statistics
 
+    def grads_states_parallel_group_is_shared(self) -> bool:
+        """If so, Megatron takes the norm of all children's gradients in one kernel call.
+
+        A precision-aware optimizer keeps 16-bit gradients, and Transformer Engine's kernel would
+        read the tables' float32 as that type.
+        """
+        precision_aware = self.config.use_precision_aware_optimizer
+        return not precision_aware and super().grads_states_parallel_group_is_shared()
+
     def count_zeros(self) -> float:
         return self._dense.count_zeros() + self._sparse.count_zeros()
 

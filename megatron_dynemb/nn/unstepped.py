@@ -13,6 +13,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from megatron_dynemb.errors import TableError, table_error
@@ -39,6 +40,12 @@ _NEVER_STEPPED = (
 class _Wait:
     backwards: int = 0
     steps_by_optimizer: Counter[int] = field(default_factory=Counter)
+    job: Any = field(default_factory=lambda: dist.group.WORLD)
+
+    @property
+    def job_has_ended(self) -> bool:
+        """Megatron's in-process restart remakes the process groups, and leaves the old model."""
+        return self.job is not None and self.job is not dist.group.WORLD
 
 
 _waiting: WeakKeyDictionary[ShardedTable, _Wait] = WeakKeyDictionary()
@@ -56,7 +63,7 @@ def note_gradients(tables: Iterable[ShardedTable]) -> None:
 
 
 def note_used(tables: Iterable[ShardedTable]) -> None:
-    """The tables' gradients were applied, or the user has read them."""
+    """The tables' gradients were applied, or the user has read them, or their job has ended."""
     for table in tables if _waiting else ():
         _waiting.pop(table, None)
 
@@ -69,6 +76,7 @@ def _watch_optimizers() -> None:
 def _before_any_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if not _waiting:
         return
+    note_used([table for table, wait in _waiting.items() if wait.job_has_ended])
     for wait in _waiting.values():
         wait.steps_by_optimizer[id(optimizer)] += 1
     if _overdue(optimizer):

@@ -24,6 +24,12 @@ def groups_of(case):
     return _current[layout]
 
 
+def forget_groups():
+    """For a caller that has destroyed them itself."""
+    _current.clear()
+    _made.clear()
+
+
 def end_groups():
     """Each gloo group has a thread that polls, and a few hundred of those take a whole core."""
     _current.clear()
