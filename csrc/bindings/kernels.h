@@ -13,7 +13,7 @@
 // clang-format off
 #define DYNEMB_KERNELS(X)                                                                    \
   X(owners) X(find) X(reindex) X(insert) X(erase) X(swap_rows) X(gather) X(scatter)          \
-  X(set_scores) X(pop_lowest) X(put_back)                                                    \
+  X(round_averages) X(set_scores) X(pop_lowest) X(put_back)                                  \
   X(check_offsets) X(claim) X(pool) X(accumulate) X(weight_gradients)                        \
   X(remap) X(initialise) X(serve) X(point) X(route_gradients) X(list_gradients) X(pack) X(merge) \
   X(sum_squares) X(count_zeros) X(count_keys) X(update)

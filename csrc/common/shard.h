@@ -143,4 +143,14 @@ struct Shard {
   }
 };
 
+// One column of `round_averages`. An update at the same time hashes `time` itself, so the two
+// roundings are independent.
+DYNEMB_INLINE float rounded_average(const Shard& shard, int64_t key, int32_t column, int64_t time,
+                                    float value) {
+  const uint64_t seed = hash(row_seed(shard.init, key) + ~time);
+  const uint32_t noise = column_bits(seed, shard.first_column + column);
+  return shard.dtype == Dtype::kBFloat16 ? to_float(round_stochastically<BFloat16>(value, noise))
+                                         : to_float(round_stochastically<Float16>(value, noise));
+}
+
 }  // namespace dynemb

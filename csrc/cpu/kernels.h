@@ -25,6 +25,10 @@ void swap_rows(Shard& shard, const int64_t* rows, const int64_t* others, int64_t
 void gather(const Pages& pages, const int64_t* rows, int64_t n, char* out, int threads);
 // Of several values for one row, the first wins.
 void scatter(const Pages& pages, const int64_t* rows, int64_t n, const char* values);
+// Rounds the keys' averaged float rows to values of the shard's 16-bit type, in place and
+// stochastically. The noise is a hash of the table, the key, the column and `time`.
+void round_averages(const Shard& shard, const int64_t* keys, int64_t n, int64_t time, float* rows,
+                    int threads);
 
 // ---- eviction.cpp: the rows with the lowest scores ----
 

@@ -1,9 +1,9 @@
 // The backward of a lookup: a segmented sum without atomics, so every run gives the same bits.
 //
-// Ids are sorted by slot and the list is cut into spans. A team adds up one slot's ids within one
-// span. If the slot began in that span, the sum goes into the slot. If not, it goes into a list
-// that is `kSpan` times shorter, which the next launch treats alike. So a hot key is split over
-// many teams, and no team adds more than `kSpan` rows.
+// Ids are sorted by slot and the list is cut into spans. A team takes one span, and adds up each
+// slot's ids within it. If the slot began in that span, the sum goes into the slot. If not, it goes
+// into a list that is `kSpan` times shorter, which the next launch treats alike. So a hot key is
+// split over many teams, and every team adds `kSpan` rows, however the ids are distributed.
 #include <unordered_map>
 
 #include "cuda/kernels.h"
@@ -121,13 +121,13 @@ struct Level {
 };
 
 // Adds up to kAtOnce terms. Each loop starts all its loads before the next one uses any.
-__device__ __forceinline__ void add_terms(const Level& level, int64_t begin, int64_t end,
+__device__ __forceinline__ void add_terms(const Level& level, int begin, int end,
                                           Columns<4> columns, Chunk<float, 4>& sum) {
   const Term* terms[kAtOnce];
   const float* rows[kAtOnce];
   Packed<float, 4> values[kAtOnce];
 #pragma unroll
-  for (int r = 0; r < kAtOnce; ++r) terms[r] = &level.term(smaller(begin + r, end - 1));
+  for (int r = 0; r < kAtOnce; ++r) terms[r] = &level.term(begin + r < end ? begin + r : begin);
 #pragma unroll
   for (int r = 0; r < kAtOnce; ++r) rows[r] = begin + r < end ? terms[r]->row : nullptr;
 #pragma unroll
@@ -144,42 +144,64 @@ __device__ __forceinline__ void add_terms(const Level& level, int64_t begin, int
   }
 }
 
-__device__ void add_run(const Level& level, int64_t begin, Team team) {
-  const uint32_t label = level.sorted[begin];
-  const bool opens_slot = begin == 0 || level.sorted[begin - 1] != label;
-  const int64_t span = begin / kSpan;
-  if (begin % kSpan == 0) {
-    if (level.next_sorted && team.lane == 0) {
-      level.next_sorted[span] = opens_slot ? level.labels.none : label;
-    }
-  } else if (!opens_slot) {
-    return;
-  }
-  if (label == level.labels.none) return;
-  int64_t end = begin + 1;
-  while (end < level.size && end % kSpan != 0 && level.sorted[end] == label) ++end;
+// The terms from `begin` to `end - 1`, which are all that one span has of their slot.
+struct Run {
+  const Level& level;
+  int begin, end;
 
-  const int64_t slot = label - level.labels.base;
-  const bool touched = opens_slot && level.set.uses[slot] != 0;
-  float* row = opens_slot ? level.set.sums + slot * level.dim : level.next_rows + span * level.dim;
-  for_columns<float>(level.dim, team, [&](Columns<4> columns) {
+  __device__ uint32_t label() const { return level.sorted[begin]; }
+  __device__ bool is_padding() const { return label() == level.labels.none; }
+  __device__ bool opens_slot() const { return begin == 0 || level.sorted[begin - 1] != label(); }
+  __device__ int64_t slot() const { return label() - level.labels.base; }
+  __device__ int64_t span() const { return begin / kSpan; }
+
+  // Where their sum goes.
+  __device__ float* row() const {
+    return opens_slot() ? level.set.sums + slot() * level.dim
+                        : level.next_rows + span() * level.dim;
+  }
+};
+
+__device__ __forceinline__ void add_rows(const Run& run, Team team) {
+  const bool touched = run.opens_slot() && run.level.set.uses[run.slot()] != 0;
+  float* row = run.row();
+  for_columns<float>(run.level.dim, team, [&](Columns<4> columns) {
     auto sum = columns.load(touched ? row : nullptr);  // an untouched slot holds garbage
-    for (int64_t i = begin; i < end; i += kAtOnce) add_terms(level, i, end, columns, sum);
+    for (int i = run.begin; i < run.end; i += kAtOnce)
+      add_terms(run.level, i, run.end, columns, sum);
     columns.put(row, sum);
   });
-  team.sync();  // all have read `uses`
-  if (team.lane != 0) return;
-  Term total{row, nullptr, kNoScore, 1.0f, 0, 0};
-  for (int64_t i = begin; i < end; ++i) {
+}
+
+__device__ void add_uses(const Run& run) {
+  const Level& level = run.level;
+  Term total{run.row(), nullptr, kNoScore, 1.0f, 0, 0};
+  for (int i = run.begin; i < run.end; ++i) {
     total.counted_uses += level.term(i).counted_uses;
     total.score = larger(total.score, level.term(i).score);
   }
-  if (opens_slot) {
-    // Read again: kept across the sums, it spills a register on sm_100.
-    note_uses(level.set, slot, level.set.uses[slot], total.counted_uses, total.score);
+  if (run.opens_slot()) {
+    note_uses(level.set, run.slot(), level.set.uses[run.slot()], total.counted_uses, total.score);
   } else {
-    level.next_terms[span] = total;
+    level.next_terms[run.span()] = total;
   }
+}
+
+__device__ void add_span(const Level& level, int64_t span, Team team) {
+  const auto ends_span = [&](int i) { return i % kSpan == 0 || i == level.size; };
+  const int first = span * kSpan;
+  Run run{level, first, first};
+  if (level.next_sorted && team.lane == 0) {
+    level.next_sorted[span] = run.opens_slot() ? level.labels.none : run.label();
+  }
+  do {
+    run.begin = run.end++;
+    while (!ends_span(run.end) && level.sorted[run.end] == run.label()) ++run.end;
+    if (run.is_padding()) continue;
+    add_rows(run, team);
+    team.sync();  // all have read `uses`
+    if (team.lane == 0) add_uses(run);
+  } while (!ends_span(run.end));
 }
 
 // Sorts all sets' terms, with one launch of each kind.
@@ -257,12 +279,15 @@ void accumulate(const Features& features, const std::vector<const float*>& grads
   for (std::vector<Level> levels = first_levels(groups, on); !levels.empty();) {
     std::vector<Level> next = next_levels(levels, on);
     Batch<Level>& batch = batches.emplace_back(on);
-    for (const Level& level : levels) batch.add(level, level.size, team_for_rows(level.dim));
+    for (const Level& level : levels) {
+      batch.add(level, divide_up(level.size, kSpan), team_for_rows(level.dim));
+    }
     batch.prepare();
     levels = std::move(next);
   }
   for (Batch<Level>& batch : batches) {
-    batch.run([] __device__(const Level& level, int64_t i, Team team) { add_run(level, i, team); });
+    batch.run(
+        [] __device__(const Level& level, int64_t i, Team team) { add_span(level, i, team); });
   }
 }
 

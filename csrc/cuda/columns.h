@@ -116,6 +116,13 @@ struct Columns {
   }
 };
 
+// One chunk of a row of `Element`.
+template <class Element>
+__device__ __forceinline__ Columns<kChunk<Element>> chunk_at(int64_t chunk, int64_t dim) {
+  const int64_t first = chunk * kChunk<Element>;
+  return {static_cast<int>(first), static_cast<int>(smaller(dim - first, kChunk<Element>))};
+}
+
 // Calls f(columns) for each of this thread's chunks of a row of `Element`.
 template <class Element, class F>
 __device__ __forceinline__ void for_columns(int64_t dim, Team team, const F& f) {

@@ -27,6 +27,8 @@ void erase(Shard& shard, const int64_t* keys, int64_t n, const Context& on);
 void gather(const Pages& pages, const int64_t* rows, int64_t n, char* out, const Context& on);
 void scatter(const Pages& pages, const int64_t* rows, int64_t n, const char* values,
              const Context& on);
+void round_averages(const Shard& shard, const int64_t* keys, int64_t n, int64_t time, float* rows,
+                    const Context& on);
 
 // ---- eviction.cu: all may wait ----
 

@@ -10,9 +10,13 @@ namespace dynemb::cuda {
 // How many rows a thread asks for before it uses the first, to hide the latency of memory.
 constexpr int kAtOnce = 4;
 
+__host__ __device__ inline int64_t chunks_in(int64_t dim, Dtype dtype) {
+  return divide_up(dim, dtype == Dtype::kFloat32 ? kChunk<float> : kChunk<Float16>);
+}
+
 // The size of a team for rows of that width and type.
 inline int team_for_rows(int64_t dim, Dtype dtype = Dtype::kFloat32) {
-  return team_for(divide_up(dim, dtype == Dtype::kFloat32 ? kChunk<float> : kChunk<Float16>));
+  return team_for(chunks_in(dim, dtype));
 }
 
 // Calls f(Element{}), where `Element` is the type that `dtype` names.
@@ -34,6 +38,8 @@ class TypedBatch {
  public:
   explicit TypedBatch(const Context& on) : batches_(3, Batch<Job>(on)) {}
 
+  Batch<Job>& of(Dtype dtype) { return batches_[static_cast<int>(dtype)]; }
+
   void add(const Job& job, int64_t items, int64_t dim, Dtype dtype) {
     of(dtype).add(job, items, team_for_rows(dim, dtype));
   }
@@ -50,8 +56,6 @@ class TypedBatch {
   }
 
  private:
-  Batch<Job>& of(Dtype dtype) { return batches_[static_cast<int>(dtype)]; }
-
   std::vector<Batch<Job>> batches_;
 };
 

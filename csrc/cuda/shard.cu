@@ -122,4 +122,14 @@ void scatter(const Pages& pages, const int64_t* rows, int64_t n, const char* val
   });
 }
 
+void round_averages(const Shard& shard, const int64_t* keys, int64_t n, int64_t time, float* rows,
+                    const Context& on) {
+  for_each(n, team_for(shard.dim), on, [=] __device__(int64_t i, Team team) {
+    float* row = rows + i * shard.dim;
+    for (int32_t c = team.lane; c < shard.dim; c += team.size) {
+      row[c] = rounded_average(shard, keys[i], c, time, row[c]);
+    }
+  });
+}
+
 }  // namespace dynemb::cuda

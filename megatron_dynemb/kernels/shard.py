@@ -76,6 +76,12 @@ def scatter(pages: Any, rows_N: Tensor, values: Tensor) -> None:
     run(values.device, "scatter", pages, rows_N.data_ptr(), len(rows_N), values.data_ptr())
 
 
+def round_averages(shard: ShardView, keys_N: Tensor, time: int, rows_ND: Tensor) -> None:
+    """Rounds float32 rows in place to the shard's 16-bit type, with noise that `time` seeds."""
+    keys, rows = keys_N.data_ptr(), rows_ND.data_ptr()
+    run(shard.device, "round_averages", shard, keys, len(keys_N), time, rows)
+
+
 def set_scores(shard: ShardView, rows_N: Tensor, scores_N: Tensor) -> None:
     run(shard.device, "set_scores", shard, rows_N.data_ptr(), scores_N.data_ptr(), len(rows_N))
 

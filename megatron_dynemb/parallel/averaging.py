@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_dynemb import kernels
 from megatron_dynemb.config import LFU
 from megatron_dynemb.parallel import bounds
 from megatron_dynemb.parallel.channel import Channel, Transfer
@@ -190,7 +191,7 @@ def finish(tables: Sequence[ShardedTable]) -> None:
     for table, sync in syncs.items():
         table.working.settle()
         table.sync, before = None, len(table.shard)
-        table.shard.put({**sync.rows, "weights": _rounded(table, sync.rows["weights"])})
+        table.shard.put({**sync.rows, "weights": _rounded(table, sync.rows)})
         table.key_counters.inserts += len(table.shard) - before
         if table.candidates is not None:
             table.candidates.erase(sync.rows["keys"])
@@ -200,15 +201,11 @@ def finish(tables: Sequence[ShardedTable]) -> None:
     bounds.enforce(list(syncs))
 
 
-def _rounded(table: ShardedTable, rows: Tensor) -> Tensor:
+def _rounded(table: ShardedTable, records: dict[str, Tensor]) -> Tensor:
     """Stochastically, or a change on one replica of many would always be rounded away."""
-    dtype = table.spec.storage.dtype
-    if dtype == torch.float32:
-        return rows
-    nearest = rows.to(dtype)
-    error = rows - nearest.float()
-    other = nearest.nextafter(torch.where(error < 0, -torch.inf, torch.inf).to(dtype))
-    seed = (table.spec.row_seed + table.clock.steps) % 2**63
-    noise = torch.rand(rows.shape, generator=torch.Generator().manual_seed(seed), device="cpu")
-    noise = noise.to(rows.device)  # drawn on the host, so that all devices round alike
-    return other.where(noise * (other.float() - nearest.float()).abs() < error.abs(), nearest)
+    if table.spec.storage.dtype == torch.float32:
+        return records["weights"]
+    # The table may have moved while the average was under way.
+    keys, rows = (records[name].to(table.device) for name in ("keys", "weights"))
+    kernels.shard.round_averages(table.shard.view, keys, table.clock.steps, rows)
+    return rows

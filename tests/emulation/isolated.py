@@ -23,6 +23,8 @@ SCENARIOS = {
     "freed": (scenarios.training, [6], {"calls": 3, "exchange": de.Exchange(working_set_bytes=0)}),
     "empty": (scenarios.training, [4], {"bags": 0}),
     "hot keys": (scenarios.hot_keys, [], {}),
+    "long bags": (scenarios.long_bags, [], {"lengths": (3, 1100, 2100)}),
+    "averages": (scenarios.averages, [], {}),
     "many tables": (scenarios.training_many_tables, [12], {}),
     "full buckets": (scenarios.full_buckets, [], {}),
     "eviction": (scenarios.eviction, [de.LRU()], {}),

@@ -18,6 +18,8 @@ class DeviceError(RuntimeError):
 class Launch(NamedTuple):
     stream: streams.Stream
     parameter_bytes: int
+    threads: int
+    """0 for a call of CUB."""
 
 
 class Library:
@@ -27,7 +29,7 @@ class Library:
         self.exports.emulator_run.argtypes = [c_void_p]
         self.exports.emulator_run.restype = c_char_p
         self._callbacks = (
-            CFUNCTYPE(None, c_void_p, c_void_p, c_int64)(self._enqueue),
+            CFUNCTYPE(None, c_void_p, c_void_p, c_int64, c_int64)(self._enqueue),
             CFUNCTYPE(c_void_p, c_void_p)(self._synchronize),
         )
         self.exports.emulator_connect(*self._callbacks)
@@ -46,10 +48,10 @@ class Library:
         """Picks the order in which threads run from here on."""
         self.exports.emulator_seed(c_uint64(seed))
 
-    def _enqueue(self, handle, task, parameter_bytes):
+    def _enqueue(self, handle, task, parameter_bytes, threads):
         stream = streams.stream_of(handle or 0)
         if parameter_bytes >= 0:
-            streams.note("launches", Launch(stream, parameter_bytes))
+            streams.note("launches", Launch(stream, parameter_bytes, threads))
         stream.enqueue(functools.partial(self._run, task))
 
     def _run(self, task):

@@ -136,6 +136,35 @@ def hot_keys(device, dim=4, exact=True):
     return gradient, contents(table), table.scores(KEYS.to(device)).cpu()
 
 
+def long_bags(device, dim=5, dtype=torch.float32, lengths=(3, 1025, 0, 1024, 2200, 1100, 2)):
+    """Bags on both sides of the length from which they are split. Their sums are not exact."""
+    generator = torch.Generator().manual_seed(0)
+    offsets = torch.tensor([0, *lengths]).cumsum(0)
+    keys = KEYS[torch.randint(len(KEYS), (sum(lengths),), generator=generator)]
+    weights = eighths(generator, len(keys))
+    table = make_table(dim, "SGD", dtype)
+    lookups = every_lookup(table)
+    features = {"sum": de.Jagged(keys, offsets, weights)}
+    features |= dict.fromkeys(["mean", "max"], de.Jagged(keys, offsets))
+    collection = de.EmbeddingCollection({name: lookups[name] for name in features}).to(device)
+    optimizer = de.EmbeddingOptimizer(collection)
+    outputs = collection(moved(features, device))
+    outputs["max"].backward(eighths(generator, len(lengths), dim).to(device))
+    optimizer.step()
+    return [output.detach().cpu() for output in outputs.values()], contents(table)
+
+
+def averages(device, dtype=torch.bfloat16):
+    """Float rows, rounded to 16 bits as an average of replicas is at two different steps."""
+    shard = make_table(37, "SGD", dtype).to(device)._sharded.shard
+    rows = torch.randn(len(KEYS), 37, generator=torch.Generator().manual_seed(0))
+    rounded = [(rows * torch.logspace(-8, 1, 37)).to(device) for _ in range(2)]
+    keys = KEYS.to(device)
+    for step, each in enumerate(rounded):
+        kernels.shard.round_averages(shard.view, keys, step, each)
+    return [each.cpu() for each in rounded]
+
+
 def many_tables(device, count, dims=(4,), rules=("Adam",)):
     """A collection with a bag and a sequence on each table, its inputs and its optimizer."""
     generator, modules, features = torch.Generator().manual_seed(0), {}, {}

@@ -57,6 +57,19 @@ def test_hot_keys_that_are_summed_in_three_levels(accelerator, dim):
     assert_same_as_on_cpu(scenarios.hot_keys, accelerator, dim)
 
 
+@pytest.mark.parametrize(("dim", "dtype"), zip([6, 9, 8], DTYPES, strict=True), ids=str)
+def test_long_bags_are_split_and_keep_the_order_of_their_sums(accelerator, dim, dtype):
+    assert_same_as_on_cpu(scenarios.long_bags, accelerator, dim, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_averages_are_rounded_alike_and_differently_in_each_step(accelerator, dtype):
+    assert_same_as_on_cpu(scenarios.averages, accelerator, dtype)
+    first, second = scenarios.averages(accelerator, dtype)
+    assert first.equal(first.to(dtype).float())
+    assert 0.2 < (first != second).float().mean() < 0.4  # a third, where the type has the range
+
+
 def test_many_tables_in_one_lookup(accelerator):
     assert_same_as_on_cpu(scenarios.training_many_tables, accelerator)
 

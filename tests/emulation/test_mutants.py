@@ -27,10 +27,17 @@ MUTANTS = {
         "accumulate.cu", "team.sum(size)", "__shfl_sync(~0U, size, 31)", "training", f"lane|{WRONG}"
     ),
     "a hot key's span one short": Mutant(
-        "accumulate.cu", "end % kSpan != 0", "(end + 1) % kSpan != 0", "hot keys", WRONG
+        "accumulate.cu", "i % kSpan == 0", "(i + 1) % kSpan == 0", "hot keys", WRONG
     ),
     "a sum that starts from garbage": Mutant(
         "accumulate.cu", "touched ? row : nullptr", "row", "training", WRONG
+    ),
+    "a long bag out of order": Mutant(
+        "pool.cu",
+        "__shfl_sync(warp.mask, word, lane)",
+        "__shfl_sync(warp.mask, word, lane ^ 1)",
+        "long bags",
+        WRONG,
     ),
     "an atomic made plain": Mutant(
         "slots.cu",

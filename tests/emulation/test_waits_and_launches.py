@@ -75,6 +75,23 @@ def test_more_tables_add_only_uploads_of_their_descriptions(emulated_kernels):
         assert len(many) - len(few) < 30 - 2
 
 
+def test_backward_starts_about_a_thread_for_each_id_and_not_a_warp(emulated_kernels):
+    embedding = de.Embedding(scenarios.make_table(128)).to(emulated_kernels)
+    optimizer = de.EmbeddingOptimizer(embedding)
+    rows = embedding(torch.zeros(1024, dtype=torch.int64, device=emulated_kernels))
+    with launches() as log:
+        rows.backward(torch.ones_like(rows))
+    optimizer.zero_grad()
+    assert max(each.threads for each in log) == 1024
+
+
+def test_a_long_bag_gets_a_warp_for_every_four_columns(emulated_kernels):
+    bag = de.EmbeddingBag(scenarios.make_table(64)).to(emulated_kernels)
+    with torch.no_grad(), launches() as log:
+        bag(torch.zeros(1, 2048, dtype=torch.int64, device=emulated_kernels))
+    assert log[-1].threads >= 32 * 64 // 4
+
+
 def _prefetched(device):
     embedding = de.Embedding(scenarios.make_table(8)).to(device)
     optimizer, keys = de.EmbeddingOptimizer(embedding), scenarios.KEYS.to(device)

@@ -173,6 +173,25 @@ def test_one_replicas_smallest_change_survives_on_average(ranks):
     assert ranks(4).run(_small_changes) == [pytest.approx(0.25, abs=0.03)] * 4  # 4 sigma
 
 
+def _rounded_averages(sharding, first=0):
+    """Half of the ranks raise the rows from `first` on by one spacing."""
+    storage = de.Storage(dtype=torch.bfloat16)
+    table, embedding, optimizer = zero_table(50, storage=storage, sharding=sharding)
+    keys = ids(*range(20))
+    table.write(keys, torch.ones(20, 50))
+    (embedding(keys[first:]).sum() * -(2**-7) * (dist.get_rank() < 2)).backward()
+    optimizer.step()
+    return table.read(keys[10:])
+
+
+def test_the_rounding_of_a_key_depends_on_no_other_key_and_no_placement(ranks):
+    by_rows, whole = (de.RowWise(group_size=n, sync=de.Average()) for n in (2, 1))
+    (expected, *_) = ranks(4).run(_rounded_averages, whole)
+    assert 0.4 < (expected != 1).float().mean() < 0.6
+    for rows in ranks(4).run(_rounded_averages, by_rows, first=10):
+        assert rows.equal(expected)
+
+
 class Model(torch.nn.Module):
     def __init__(self, events, hook):
         super().__init__()

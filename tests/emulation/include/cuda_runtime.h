@@ -108,6 +108,11 @@ IN_PLACE unsigned __match_any_sync(unsigned mask, T value) {
   return emulator::meet(emulator::Primitive::kMatch, mask, emulator::to_bits(value));
 }
 
+IN_PLACE unsigned __ballot_sync(unsigned mask, bool vote) {
+  const unsigned alike = __match_any_sync(mask, int{vote});
+  return vote ? alike : mask & ~alike;
+}
+
 IN_PLACE int __reduce_max_sync(unsigned mask, int value) {
   return emulator::meet(emulator::Primitive::kMax, mask, value);
 }

@@ -18,7 +18,7 @@ namespace {
 using Task = std::function<void()>;
 constexpr int64_t kNoLaunch = -1;  // in place of the bytes of parameters
 
-void (*enqueue_on)(cudaStream_t stream, Task* task, int64_t parameter_bytes);
+void (*enqueue_on)(cudaStream_t stream, Task* task, int64_t parameter_bytes, int64_t threads);
 const char* (*synchronize)(cudaStream_t stream);  // gives the fault of a task, or null
 
 std::string first_fault;
@@ -34,9 +34,9 @@ cudaError_t host_fault() {
   return take_fault() ? cudaErrorLaunchFailure : cudaSuccess;
 }
 
-cudaError_t enqueue(cudaStream_t stream, int64_t parameter_bytes, Task task) {
+cudaError_t enqueue(cudaStream_t stream, int64_t parameter_bytes, Task task, int64_t threads = 0) {
   if (const cudaError_t error = host_fault()) return error;
-  enqueue_on(stream, new Task(std::move(task)), parameter_bytes);
+  enqueue_on(stream, new Task(std::move(task)), parameter_bytes, threads);
   return cudaSuccess;
 }
 
@@ -82,10 +82,11 @@ cudaError_t launch(const cudaLaunchConfig_t& config, Closure thread, size_t para
     return cudaErrorInvalidConfiguration;
   }
   if (parameter_bytes > 4096) return cudaErrorInvalidValue;
-  return enqueue(config.stream, parameter_bytes, [grid, block, copy = Copy(thread)] {
+  const auto run = [grid, block, copy = Copy(thread)] {
     mode = Mode::kKernel;
     run_grid(grid, block, copy.get());
-  });
+  };
+  return enqueue(config.stream, parameter_bytes, run, int64_t{grid.x} * block.x);
 }
 
 cudaError_t library_call(void* storage, size_t& bytes, int64_t items, cudaStream_t stream,
