@@ -34,7 +34,7 @@ STRICT := -Werror=all-warnings -Xcompiler=-Wall,-Werror -Xptxas=--warn-on-spills
 check-cuda: .venv/.installed
 	DYNEMB_CUDA=1 CPPFLAGS='-Wall -Werror' NVCC_APPEND_FLAGS='$(STRICT)' $(BUILD_CUDA)
 	touch .venv/.cuda
-	$(BIN)/pytest --device cpu $(CUDA_BUILD_TEST)
+	$(BIN)/pytest --device cpu --just-built $(CUDA_BUILD_TEST)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

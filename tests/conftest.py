@@ -25,6 +25,8 @@ if importlib.util.find_spec("hypothesis"):
 def pytest_addoption(parser):
     help = "where tables and tensors are; by default cuda if there is a GPU, else cpu"
     parser.addoption("--device", choices=devices.NAMES, help=help)
+    help = "the kernels were built under this environment, so it says what they must hold"
+    parser.addoption("--just-built", action="store_true", help=help)
 
 
 def pytest_configure(config):

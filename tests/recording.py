@@ -1,9 +1,8 @@
-"""A pytest plugin for tools/gpu_check.py, which runs where only torch and pytest may be installed.
+"""A pytest plugin for tools/gpu_check.py, which may run where few packages are installed.
 
 It skips what needs an absent package, and writes each outcome at once, so a killed run leaves them.
 """
 
-import importlib.util
 import json
 import re
 
@@ -18,12 +17,6 @@ def pytest_addoption(parser):
     parser.addoption(
         "--record", required=True, help="a file that gets a line of JSON for each test"
     )
-    if not importlib.util.find_spec("pytest_timeout"):
-        parser.addini("timeout", "of pytest-timeout")
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "timeout: of pytest-timeout")
 
 
 def _record(node, report):

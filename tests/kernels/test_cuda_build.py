@@ -25,18 +25,24 @@ def cuda():
     return importlib.import_module("megatron_dynemb.kernels._cuda")
 
 
-def expected_architectures():
+def architectures_of(cuda):
+    """Of each file of kernels."""
+    return [set(each) for each in fat_binaries.architectures(Path(cuda.__file__))]
+
+
+def test_every_file_is_there_for_the_same_architectures(cuda):
+    first, *_ = files = architectures_of(cuda)
+    assert first and files == [first] * len(SOURCES)
+
+
+def test_they_are_those_that_the_environment_asked_for(cuda, request):
     arch_list = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
-    if arch_list == "native":
-        pytest.skip("nvcc chose the architecture")
+    if arch_list == "native" or not request.config.getoption("just_built"):
+        pytest.skip("only `--just-built` says what was asked for, and `native` leaves it to nvcc")
     targets = nvcc.targets(arch_list, nvcc.architectures_of(NVCC))
     machine_code = {f"sm_{target.number}" for target in targets}
-    return machine_code | {f"compute_{target.number}" for target in targets if target.ptx}
-
-
-def test_every_file_is_there_for_every_architecture(cuda):
-    files = fat_binaries.architectures(Path(cuda.__file__))
-    assert [*map(set, files)] == [expected_architectures()] * len(SOURCES)
+    ptx = {f"compute_{target.number}" for target in targets if target.ptx}
+    assert architectures_of(cuda)[0] == machine_code | ptx
 
 
 def signatures(module):
@@ -68,4 +74,4 @@ def test_without_a_driver_it_raises(cuda):
 def test_the_doctor_names_the_architectures(cuda, capsys):
     main(["doctor"])
     (named,) = re.findall(r"^CUDA kernels +built for ([\w, ]+)", capsys.readouterr().out, re.M)
-    assert set(named.split(", ")) == expected_architectures()
+    assert set(named.split(", ")) == architectures_of(cuda)[0]

@@ -9,8 +9,8 @@ import torch
 import megatron_dynemb as de
 from tools.bench import report, sides, stall, turns
 from tools.bench.contests import CONTESTS, COPIES, OURS, Contest, Entrant, Target
-from tools.bench.copies import Copies
-from tools.bench.sides import Ours, SparseAdam
+from tools.bench.copies import Copies, bytes_of
+from tools.bench.sides import Ours, Torch
 from tools.bench.workloads import WORKLOADS, Feature, Sampler, Workload
 
 SMALL = Workload(tables=2, rows=500, dim=8, bags=32, longest_bag=3, microbatches=3)
@@ -21,7 +21,7 @@ def contest(workload=SMALL, rule="RowWiseAdagrad", ranks=1):
     return Contest(
         title="small",
         ours=Entrant(partial(Ours, rule=rule), workload),
-        rivals={"torch": Entrant(SparseAdam, replace(workload, new_keys=False))},
+        rivals={"torch": Entrant(Torch, replace(workload, new_keys=0))},
         target=Target(2),
         others={COPIES: Entrant(Copies, workload)},
         ranks=ranks,
@@ -56,11 +56,16 @@ def test_ranks_draw_other_ids_of_the_same_popular_rows():
 
 
 def test_new_keys_are_neither_stored_nor_repeated():
-    sampler, seen = Sampler(replace(SINGLE_IDS, new_keys=True)), torch.arange(SINGLE_IDS.rows)
+    sampler, seen = Sampler(replace(SINGLE_IDS, new_keys=1)), torch.arange(SINGLE_IDS.rows)
     for _ in range(3):
         (rows,) = rows_by_table(sampler.step())
         assert not torch.isin(rows, seen).any()
         seen = torch.cat([seen, rows])
+
+
+def test_a_tenth_of_the_distinct_keys_can_be_new():
+    (rows,) = rows_by_table(Sampler(replace(SINGLE_IDS, bags=1000, new_keys=10)).step())
+    assert (rows.unique() >= SINGLE_IDS.rows).float().mean() == pytest.approx(0.1, abs=0.01)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +73,7 @@ def test_new_keys_are_neither_stored_nor_repeated():
     [
         (SMALL, "RowWiseAdagrad"),
         (SINGLE_IDS, "Adam"),
-        (replace(SINGLE_IDS, new_keys=True), "RowWiseAdagrad"),
+        (replace(SINGLE_IDS, new_keys=1), "RowWiseAdagrad"),
         (replace(SINGLE_IDS, spacing=10), "RowWiseAdagrad"),
     ],
 )
@@ -102,13 +107,13 @@ def test_two_ranks_reach_the_oracle_and_count_their_bytes(ranks):
 
 def test_the_bytes_of_each_phase():
     step = [[Feature(torch.tensor(rows), torch.tensor([0, 3]))] for rows in ([1, 1, 2], [2, 3, 4])]
-    copies, row = Copies(SMALL, [torch.ones(1, 8)]), 32
-    assert [(name, moved) for name, moved, _ in copies.bytes_of(step)] == [
+    upstream, row = [torch.ones(1, 8)], 32
+    assert [(name, moved) for name, moved, _ in bytes_of(SMALL, upstream, step, 0)] == [
         *[("forward", 24 + 3 * row), ("backward", 5 * row)],
         *[("forward", 24 + 4 * row), ("backward", 7 * row)],
         *[("finalize", 0), ("update", 12 * row)],
     ]
-    assert Copies(SMALL, [torch.ones(1, 8)], state_rows=2).bytes_of(step)[-1][1] == 28 * row
+    assert bytes_of(SMALL, upstream, step, state_rows=2)[-1][1] == 28 * row
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch import Tensor
 import megatron_dynemb as de
 from tools.bench.copies import Copies
 from tools.bench.peers import SHARDINGS, Fbgemm, ManagedCollision, TorchRec
-from tools.bench.sides import Ours, Side, SparseAdam
+from tools.bench.sides import Ours, Side, Torch
 from tools.bench.workloads import WORKLOADS, Workload
 
 OURS, COPIES = "ours", "copies"
@@ -67,7 +67,7 @@ def _against_sparse_adam(name: str) -> Contest:
     return Contest(
         title=f"{name}, Adam",
         ours=Entrant(partial(Ours, rule="Adam"), WORKLOADS[name]),
-        rivals={"torch SparseAdam": Entrant(SparseAdam, WORKLOADS[name])},
+        rivals={"torch SparseAdam": Entrant(Torch, WORKLOADS[name])},
         target=Target(8),
         others={COPIES: Entrant(partial(Copies, state_rows=2), WORKLOADS[name])},
     )
@@ -131,7 +131,7 @@ CONTESTS = {
         target=Target(6),
         others={"MCH, once in 100 steps": Entrant(partial(ManagedCollision, interval=100), _SEQ)},
     ),
-    "new-keys": _against_ourselves("every key new", replace(_SEQ, new_keys=True), 3),
+    "new-keys": _against_ourselves("every key new", replace(_SEQ, new_keys=1), 3),
     "more-rows": _against_ourselves("10 times the rows", replace(_SEQ, spacing=10), 1.3),
     "more-microbatches": _against_ourselves("80 microbatches", replace(_SEQ, microbatches=80), 10),
 }

@@ -10,38 +10,43 @@ from tools.bench.workloads import Step, Workload
 _BUFFER_BYTES = 256 << 20  # well past any cache
 
 
+def bytes_of(
+    workload: Workload, upstream: list[Tensor], step: Step, state_rows: int
+) -> list[tuple[str, int, int]]:
+    """Each phase of our step, the bytes that it reads and writes, and the bytes that it sends.
+
+    A row counts once in each microbatch that uses it. Indexes and hash maps do not count.
+    `state_rows` is the optimizer's state for a row, in rows: next to none for row-wise Adagrad.
+    """
+    row_bytes, output_bytes = 4 * workload.dim, sum(gradient.nbytes for gradient in upstream)
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    by_table = [torch.cat([f.rows for f in features]) for features in zip(*step, strict=True)]
+    of_step = row_bytes * sum(len(rows.unique()) for rows in by_table)
+    sent = 0 if ranks == 1 else _mean_over_ranks(of_step) * (ranks - 1) // ranks
+    phases = []
+    for microbatch in step:
+        ids = sum(feature.rows.nbytes for feature in microbatch)
+        rows = row_bytes * sum(len(feature.rows.unique()) for feature in microbatch)
+        phases.append(("forward", ids + rows + output_bytes, sent // len(step)))
+        phases.append(("backward", output_bytes + 2 * rows, 0))
+    # A gradient that travels is read by its sender, and read and written in its owner's sum.
+    phases.append(("finalize", 3 * sent, sent))
+    return [*phases, ("update", (3 + 2 * state_rows) * of_step, 0)]
+
+
 class Copies:
     """Reads and writes in one stream what we read and write by key.
 
-    A row counts once in each microbatch that uses it. Indexes and hash maps do not count. On
-    several ranks, the rows that other ranks own also cross a bare all-to-all in each direction.
-    `state_rows` is the optimizer's state for a row, in rows: next to none for row-wise Adagrad.
+    On several ranks, the rows that other ranks own also cross a bare all-to-all in each direction.
     """
 
     def __init__(self, workload: Workload, upstream: list[Tensor], state_rows: int = 0) -> None:
-        self._row_bytes, self._state_rows = 4 * workload.dim, state_rows
-        self._output_bytes = sum(gradient.nbytes for gradient in upstream)
+        self._workload, self._upstream, self._state_rows = workload, upstream, state_rows
         self._source, self._target = torch.ones((2, _BUFFER_BYTES), dtype=torch.uint8)
         self._at = 0
 
     def prepare(self, step: Step) -> Phases:
-        return self._copy(self.bytes_of(step))
-
-    def bytes_of(self, step: Step) -> list[tuple[str, int, int]]:
-        """Each phase, the bytes that it reads and writes, and the bytes that it sends."""
-        ranks = dist.get_world_size() if dist.is_initialized() else 1
-        by_table = [torch.cat([f.rows for f in features]) for features in zip(*step, strict=True)]
-        of_step = self._row_bytes * sum(len(rows.unique()) for rows in by_table)
-        sent = 0 if ranks == 1 else _mean_over_ranks(of_step) * (ranks - 1) // ranks
-        phases = []
-        for microbatch in step:
-            ids = sum(feature.rows.nbytes for feature in microbatch)
-            rows = self._row_bytes * sum(len(feature.rows.unique()) for feature in microbatch)
-            phases.append(("forward", ids + rows + self._output_bytes, sent // len(step)))
-            phases.append(("backward", self._output_bytes + 2 * rows, 0))
-        # A gradient that travels is read by its sender, and read and written in its owner's sum.
-        phases.append(("finalize", 3 * sent, sent))
-        return [*phases, ("update", (3 + 2 * self._state_rows) * of_step, 0)]
+        return self._copy(bytes_of(self._workload, self._upstream, step, self._state_rows))
 
     def _copy(self, phases: list[tuple[str, int, int]]) -> Phases:
         for name, moved, sent in phases:

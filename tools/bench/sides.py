@@ -65,10 +65,10 @@ class Ours:
             }
         )
         self._optimizer = de.EmbeddingOptimizer(self._model, lr=LR)
-        rows = self.tables[0].read(torch.arange(min(_FILL_ROWS, workload.stored_rows)))
+        # Each key gets its initial value, so one that is evicted untrained comes back the same.
         for table in self.tables:
-            for numbers in torch.arange(workload.stored_rows).split(_FILL_ROWS):
-                table.write(keys_of(numbers), rows[: len(numbers)])
+            for keys in keys_of(torch.arange(workload.stored_rows)).split(_FILL_ROWS):
+                table.write(keys, table.read(keys))
 
     def bytes_sent(self) -> int:
         return sum(table.stats(local=True).bytes_sent for table in self.tables)
@@ -92,18 +92,22 @@ class Ours:
         yield "update"
 
 
-class SparseAdam:
-    """torch's `nn.Embedding` or `nn.EmbeddingBag` with `sparse=True`, and its optimizer."""
+class Torch:
+    """torch's `nn.Embedding` or `nn.EmbeddingBag` with `sparse=True`, under `SparseAdam` or `SGD`.
 
-    def __init__(self, workload: Workload, upstream: list[Tensor]) -> None:
+    Its tables are where the upstream gradients are.
+    """
+
+    def __init__(self, workload: Workload, upstream: list[Tensor], rule: str = "Adam") -> None:
         self._upstream, self._pooled = upstream, workload.longest_bag is not None
         options: dict[str, Any] = {"freeze": False, "sparse": True}
         if self._pooled:
             options |= {"mode": "sum", "include_last_offset": True}
         kind = nn.EmbeddingBag if self._pooled else nn.Embedding
         shape = workload.stored_rows, workload.dim
-        self._modules = [kind.from_pretrained(torch.full(shape, 0.02), **options) for _ in upstream]
-        self._optimizer = torch.optim.SparseAdam([m.weight for m in self._modules], lr=LR)
+        self._modules = [kind.from_pretrained(g.new_full(shape, 0.02), **options) for g in upstream]
+        optimizer = {"Adam": torch.optim.SparseAdam, "SGD": torch.optim.SGD}[rule]
+        self._optimizer = optimizer([m.weight for m in self._modules], lr=LR)
         torch.sparse.check_sparse_tensor_invariants.disable()  # its default, without the warning
 
     def _forward(self, microbatch: Microbatch) -> list[Tensor]:

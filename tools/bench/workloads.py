@@ -22,8 +22,8 @@ class Workload:
     microbatches: int = MICROBATCHES
     spacing: int = 1
     """A table stores this many times `rows`, and the ids are spread evenly among them."""
-    new_keys: bool = False
-    """Each step's ids name rows that lie past the stored ones, and past those of earlier steps."""
+    new_keys: int = 0
+    """Unless 0, one in this many of a step's keys is neither stored nor of an earlier step."""
 
     @property
     def stored_rows(self) -> int:
@@ -77,7 +77,8 @@ class Sampler:
         draws = torch.rand(int(offsets[-1]), dtype=torch.float64, generator=self._generator)
         rows = shuffle[torch.searchsorted(self._cdf, draws)] * self._workload.spacing
         if self._workload.new_keys:
-            rows += self._steps * self._workload.stored_rows
+            is_new = (rows + self._steps) % self._workload.new_keys == 0
+            rows += is_new * self._steps * self._workload.stored_rows
         return Feature(rows, offsets)
 
     def upstream_gradients(self) -> list[Tensor]:

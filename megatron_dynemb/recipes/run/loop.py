@@ -54,9 +54,9 @@ class _Session:
         self._curves: Curves | None = None
         _say(
             f"Training for {trainer.steps:,} steps ({trainer.epochs:.3g} epochs) in {folder}\n"
-            f"On {trainer.device.type} over {dist.get_backend()}: data parallel {trainer.place.data_ranks}, "
-            f"tensor {job.tensor_model_parallel_size}, pipeline {trainer.place.stages}, "
-            f"microbatches {job.microbatches}"
+            f"On {trainer.device.type} over {dist.get_backend()}: "
+            f"data parallel {trainer.place.data_ranks}, tensor {job.tensor_model_parallel_size}, "
+            f"pipeline {trainer.place.stages}, microbatches {job.microbatches}"
         )
         if done:
             _say(f"Resuming after step {done}")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tools.jobs import Job
+from tools.gpu.jobs import Job
 
 # The bf16 example prints the modules of the layers and the optimizer that it was given.
 LIBRARIES = {"Transformer Engine": "transformer_engine", "Apex": "apex|fused_layer_norm"}
@@ -31,22 +31,14 @@ def learned(example: Job) -> bool:
     return example.status == 0 and len(losses) > 1 and losses[-1] < 0.1 < losses[0]
 
 
-def on_one_gpu(gpus: int, tests: Sequence[Test], jobs: Sequence[Job]) -> str:
-    """`jobs` are the tests' and the benchmark's."""
-    ran = [test for test in tests if test["outcome"] != "skipped"]
-    if not gpus:
-        return "not run: the device was emulated"
-    if not ran:
-        return "not run: no test ran"
-    if any(job.outcome == "failed" for job in jobs):
-        return f"FAILED: {tally(tests)}; see " + _names(jobs, "failed")
-    if any(job.status is None for job in jobs):
-        return f"INCOMPLETE: {tally(tests)}; out of time in " + _names(jobs, "ran out of time")
-    return f"passed: {tally(tests)}"
-
-
-def _names(jobs: Sequence[Job], outcome: str) -> str:
-    return ", ".join(job.name for job in jobs if job.outcome == outcome)
+def on_jobs(jobs: Sequence[Job], why_none: str = "it was left out") -> str:
+    if not jobs:
+        return f"not run: {why_none}"
+    if failed := [job.name for job in jobs if job.status]:
+        return f"FAILED: see {', '.join(failed)}"
+    if unfinished := [f"{job.name} {job.outcome}" for job in jobs if job.status is None]:
+        return f"INCOMPLETE: {', '.join(unfinished)}"
+    return "passed"
 
 
 def over_nccl(gpus: int, tests: Sequence[Test]) -> str:

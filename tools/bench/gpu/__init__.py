@@ -1,0 +1,1 @@
+"""The benchmark on one GPU. `python -m tools.bench.gpu` runs it."""
