@@ -40,6 +40,8 @@ def pose_as_cuda(gpus):
 
     torch.cuda.set_device, torch.cuda.device_count = set_device, lambda: gpus
     torch.cuda.is_current_stream_capturing = lambda: False
+    torch.cuda.get_device_name = lambda device=None: "the emulated device"
+    torch.cuda.get_device_capability = lambda device=None: (9, 0)
     for name in ("tensor", "zeros", "ones", "empty"):
         setattr(torch, name, _redirected(getattr(torch, name), device))
     torch.Tensor.type = _type_named_cuda
