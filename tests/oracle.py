@@ -1,6 +1,6 @@
 """The reference: one process, a dense `nn.Embedding`, and torch's optimizers on touched rows.
 
-It shares no code with the package. It takes the first rows from the table under test.
+It shares no code with the package. It takes the initial values from the table under test.
 """
 
 import torch
@@ -34,7 +34,7 @@ TORCH_OPTIMIZERS = {
 
 
 class OracleTable(nn.Module):
-    """`keys` are all the keys that the test will use, and `rows` their first rows."""
+    """`keys` are all the keys that the test will use, and `rows` their initial values."""
 
     def __init__(self, keys, rows, rule, *, lr, weight_decay=0.0, **options):
         super().__init__()

@@ -11,11 +11,12 @@
 
 // Calls X(name) for each kernel. cpu/kernels.h describes them.
 // clang-format off
-#define DYNEMB_KERNELS(X)                                                                    \
-  X(owners) X(find) X(reindex) X(insert) X(erase) X(swap_rows) X(gather) X(scatter)          \
-  X(round_averages) X(set_scores) X(pop_lowest) X(put_back)                                  \
-  X(check_offsets) X(claim) X(pool) X(accumulate) X(weight_gradients)                        \
-  X(remap) X(initialise) X(serve) X(point) X(route_gradients) X(list_gradients) X(pack) X(merge) \
+#define DYNEMB_KERNELS(X)                                                           \
+  X(owners) X(find) X(reindex) X(insert) X(erase) X(swap_rows) X(gather) X(scatter) \
+  X(round_averages) X(set_scores) X(pop_lowest) X(put_back)                         \
+  X(check_offsets) X(dedup_and_route) X(pool) X(accumulate) X(weight_gradients)     \
+  X(rebuild_slot_map) X(copy_local_rows) X(serve_rows) X(point_at_rows)             \
+  X(route_gradients) X(list_gradients) X(pack_gradients) X(merge_gradients)         \
   X(sum_squares) X(count_zeros) X(count_keys) X(update)
 // clang-format on
 

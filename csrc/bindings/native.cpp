@@ -54,7 +54,7 @@ void bind_views(nb::module_& m) {
   nb::class_<Pages> pages(m, "Pages");
   pages.def_rw("shift", &Pages::shift)
       .def_rw("row_bytes", &Pages::row_bytes)
-      .def_rw("near_rows", &Pages::near_rows)
+      .def_rw("device_rows", &Pages::device_rows)
       .def_rw("gap", &Pages::gap);
   def_address(pages, "pages", &Pages::pages);
 
@@ -64,14 +64,14 @@ void bind_views(nb::module_& m) {
       .def_rw("filled", &Queue::filled);
   def_address(queue, "heap", &Queue::heap);
 
-  nb::class_<Spread>(m, "Spread").def(nb::init<int, int, int, bool>());
+  nb::class_<ShardRanks>(m, "ShardRanks").def(nb::init<int, int, int, bool>());
 
   nb::class_<Shard>(m, "Shard")
       .def(nb::init<>())
       .def_rw("dim", &Shard::dim)
       .def_rw("size", &Shard::size)
       .def_rw("first_column", &Shard::first_column)
-      .def_rw("spread", &Shard::spread)
+      .def_rw("shard_ranks", &Shard::shard_ranks)
       .def_rw("init", &Shard::init)
       .def_rw("index", &Shard::index)
       .def_rw("keys", &Shard::keys)
@@ -79,7 +79,7 @@ void bind_views(nb::module_& m) {
       .def_rw("state", &Shard::state)
       .def_rw("scores", &Shard::scores)
       .def_rw("stamps", &Shard::stamps)
-      .def_rw("heat", &Shard::heat)
+      .def_rw("use_counts", &Shard::use_counts)
       .def_rw("dtype", &Shard::dtype)
       .def_rw("zeros_if_missing", &Shard::zeros_if_missing)
       .def_rw("generation", &Shard::generation)
@@ -101,12 +101,12 @@ void bind_views(nb::module_& m) {
   def_address(set, "uses", &WorkingSet::uses);
   def_address(set, "scores", &WorkingSet::scores);
   def_address(set, "mean_squares", &WorkingSet::mean_squares);
-  def_address(set, "sums", &WorkingSet::sums);
+  def_address(set, "grads", &WorkingSet::grads);
 
-  nb::class_<Claim>(m, "Claim")
-      .def_ro("bad_offset", &Claim::bad_offset)
-      .def_ro("copies", &Claim::copies)
-      .def_ro("borrowed", &Claim::borrowed);
+  nb::class_<DedupResult>(m, "DedupResult")
+      .def_ro("bad_offset", &DedupResult::bad_offset)
+      .def_ro("copies", &DedupResult::copies)
+      .def_ro("borrowed", &DedupResult::borrowed);
 
   nb::class_<Features>(m, "Features")
       .def(nb::init<>())

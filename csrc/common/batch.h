@@ -22,10 +22,10 @@ inline int64_t scratch_size(const Features& features) {
   return size;
 }
 
-// The answer of `claim`.
-struct Claim {
+// The answer of `dedup_and_route`.
+struct DedupResult {
   std::pair<int64_t, int64_t> bad_offset{-1, -1};  // the first one's feature and position
-  std::vector<int64_t> copies;    // for each set, how many rows `initialise` will write
+  std::vector<int64_t> copies;    // for each set, how many rows `copy_local_rows` will write
   std::vector<int64_t> borrowed;  // for each set, the last slot of its parent that it uses, or -1
 };
 

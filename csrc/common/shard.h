@@ -41,28 +41,28 @@ struct Index {
 };
 
 // Fixed-size records in pages of 2^shift, so that growing never copies what is stored. The rows
-// below `near_rows` are in the device's own memory. The rest start a new page, `gap` rows further.
+// below `device_rows` are the device tier. The host tier starts a new page, `gap` rows further.
 struct Pages {
   char* const* pages = nullptr;
   int shift = 0;
   int64_t row_bytes = 0;
-  int64_t near_rows = INT64_MAX, gap = 0;
+  int64_t device_rows = INT64_MAX, gap = 0;
 
-  DYNEMB_INLINE bool is_near(int64_t row) const { return 0 <= row && row < near_rows; }
+  DYNEMB_INLINE bool in_device_tier(int64_t row) const { return 0 <= row && row < device_rows; }
 
   template <class T>
   DYNEMB_INLINE T* at(int64_t row) const {
-    row += row < near_rows ? 0 : gap;
+    row += row < device_rows ? 0 : gap;
     const int64_t within = row & ((int64_t{1} << shift) - 1);
     return reinterpret_cast<T*>(pages[row >> shift] + within * row_bytes);
   }
 };
 
 // A row's place in the order of eviction.
-struct Rank {
+struct EvictionEntry {
   int64_t score, key;
 
-  DYNEMB_INLINE bool operator<(const Rank& other) const {
+  DYNEMB_INLINE bool operator<(const EvictionEntry& other) const {
     return score < other.score || (score == other.score && key < other.key);
   }
 };
@@ -70,17 +70,17 @@ struct Rank {
 // A min-heap with an entry for every row up to `bound`, and stale entries, which a pop skips. When
 // it runs dry, one pass over the shard takes in the next rows: a fixed share of them.
 struct Queue {
-  Rank* heap = nullptr;
+  EvictionEntry* heap = nullptr;
   int64_t capacity = 0;
   int64_t size = 0;
   bool filled = false;  // until then it covers no row
-  Rank bound{};
+  EvictionEntry bound{};
   int64_t first = 0, sorted = 0, first_pushed = 0;  // on a GPU: see cuda/eviction.cu
 };
 
 // Which ranks of the shard group hold a table: `count` of them, from `first` on. Each owns a range
 // of the keys' hashes or, `by_columns`, some columns of every row.
-struct Spread {
+struct ShardRanks {
   int rank = 0;  // this one
   int first = 0;
   int count = 1;
@@ -104,7 +104,7 @@ struct Spread {
 struct Shard {
   int64_t dim = 0;
   int32_t first_column = 0;  // of the table, if this shard has only some
-  Spread spread;
+  ShardRanks shard_ranks;
   int64_t size = 0;
   Init init{};
   bool zeros_if_missing = false;  // in evaluation
@@ -113,10 +113,10 @@ struct Shard {
   Dtype dtype = Dtype::kFloat32;  // of the weights
 
   // A shard lacks each of these while its row_bytes is 0.
-  Pages state;   // the optimizer's floats
-  Pages scores;  // int64
-  Pages stamps;  // int32: twice the generation of the last change, plus 1 if that made the row
-  Pages heat;    // int64: recent uses, which decide the rows that are near
+  Pages state;       // the optimizer's floats
+  Pages scores;      // int64
+  Pages stamps;      // int32: twice the generation of the last change, plus 1 if that made the row
+  Pages use_counts;  // int64: recent uses, which decide the rows of the device tier
   float initial_state = 0;
   int32_t generation = 0;
   Queue queue;
@@ -125,15 +125,15 @@ struct Shard {
   DYNEMB_INLINE int64_t row_words() const { return (weights.row_bytes + 3) / 4; }
 
   template <class F>
-  DYNEMB_INLINE void for_each_plane(const F& f) const {
-    f(keys), f(weights), f(state), f(scores), f(stamps), f(heat);
+  DYNEMB_INLINE void for_each_field(const F& f) const {
+    f(keys), f(weights), f(state), f(scores), f(stamps), f(use_counts);
   }
 
-  // Fills a new row's score, stamp and heat.
+  // Fills a new row's score, stamp and use count.
   DYNEMB_INLINE void initialise_marks(int64_t row) const {
     if (scores.row_bytes != 0) *scores.at<int64_t>(row) = 0;
     if (stamps.row_bytes != 0) *stamps.at<int32_t>(row) = 2 * generation + 1;
-    if (heat.row_bytes != 0) *heat.at<int64_t>(row) = 0;
+    if (use_counts.row_bytes != 0) *use_counts.at<int64_t>(row) = 0;
   }
 
   DYNEMB_INLINE void mark_changed(int64_t row) const {

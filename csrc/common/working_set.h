@@ -35,10 +35,10 @@ struct WorkingSet {
   int64_t* keys = nullptr;
   int64_t* rows = nullptr;
   const void** addresses = nullptr;  // into the shard, a received message or initial rows
-  // 0 while untouched, when `sums` and `scores` hold garbage; then 1 more than its counted uses.
+  // 0 while untouched, when `grads` and `scores` hold garbage; then 1 more than its counted uses.
   int64_t* uses = nullptr;
   int64_t* scores = nullptr;  // the highest supplied; null if the table takes none
-  float* sums = nullptr;      // [slots, dim] gradient
+  float* grads = nullptr;     // [slots, dim] gradient
   // For row-wise Adagrad on some columns: each slot's mean square over all of them. Else null.
   const float* mean_squares = nullptr;
 };

@@ -24,7 +24,7 @@ struct Backward {
 
   void load(int64_t i, int64_t dim) const {
     prefetch(target.uses + slots[i]);
-    prefetch(target.sums + slots[i] * dim, 4 * dim);
+    prefetch(target.grads + slots[i] * dim, 4 * dim);
   }
 
   template <class Term>
@@ -63,7 +63,7 @@ void add_plain_bags(const Backward b, const float* grad, Width<kDim>) {
     for (int64_t i = begin; i < end; ++i) {
       ahead.reach(i);
       const int32_t slot = b.slots[i];
-      row.add_to(b.target.sums + slot * kDim, count_use(b.target, slot, f.counted));
+      row.add_to(b.target.grads + slot * kDim, count_use(b.target, slot, f.counted));
     }
   }
 }

@@ -8,15 +8,15 @@ namespace dynemb::cpu {
 namespace {
 
 constexpr int64_t kHighest = std::numeric_limits<int64_t>::max();
-constexpr Rank kEverything{kHighest, kHighest};
+constexpr EvictionEntry kEverything{kHighest, kHighest};
 
-bool later(const Rank& a, const Rank& b) { return b < a; }
+bool later(const EvictionEntry& a, const EvictionEntry& b) { return b < a; }
 
 // Takes in the lowest rows above the old bound, in one pass over the shard.
 void refill(Shard& shard) {
   Queue& queue = shard.queue;
   const int64_t half = queue.capacity / 2;
-  Rank cutoff = kEverything;
+  EvictionEntry cutoff = kEverything;
   const auto keep_lowest_half = [&] {
     std::nth_element(queue.heap, queue.heap + half - 1, queue.heap + queue.size);
     cutoff = queue.heap[half - 1];
@@ -25,9 +25,9 @@ void refill(Shard& shard) {
   for (int64_t row = 0; row < shard.size; ++row) {
     const int64_t score = *shard.scores.at<int64_t>(row);
     if (score > cutoff.score) continue;
-    const Rank rank{score, *shard.keys.at<int64_t>(row)};
-    if (cutoff < rank || (queue.filled && !(queue.bound < rank))) continue;
-    queue.heap[queue.size++] = rank;
+    const EvictionEntry entry{score, *shard.keys.at<int64_t>(row)};
+    if (cutoff < entry || (queue.filled && !(queue.bound < entry))) continue;
+    queue.heap[queue.size++] = entry;
     if (queue.size == queue.capacity) keep_lowest_half();
   }
   if (queue.size > half) keep_lowest_half();
@@ -36,14 +36,14 @@ void refill(Shard& shard) {
   queue.filled = true;
 }
 
-void push(Queue& queue, Rank rank) {
-  if (!queue.filled || queue.bound < rank) return;
+void push(Queue& queue, EvictionEntry entry) {
+  if (!queue.filled || queue.bound < entry) return;
   if (queue.size == queue.capacity) {  // mostly stale entries: start again at the next pop
     queue.filled = false;
     queue.size = 0;
     return;
   }
-  queue.heap[queue.size++] = rank;
+  queue.heap[queue.size++] = entry;
   std::push_heap(queue.heap, queue.heap + queue.size, later);
 }
 
@@ -59,16 +59,16 @@ void set_scores(Shard& shard, const int64_t* rows, const int64_t* scores, int64_
   }
 }
 
-int64_t pop_lowest(Shard& shard, int64_t n, int64_t highest_score, Rank* out) {
+int64_t pop_lowest(Shard& shard, int64_t n, int64_t highest_score, EvictionEntry* out) {
   Queue& queue = shard.queue;
   int64_t count = 0;
   while (count < n) {
     if (queue.size == 0) {
-      if (queue.filled && !(queue.bound < Rank{highest_score, kHighest})) break;
+      if (queue.filled && !(queue.bound < EvictionEntry{highest_score, kHighest})) break;
       refill(shard);
       continue;
     }
-    const Rank top = queue.heap[0];
+    const EvictionEntry top = queue.heap[0];
     if (top.score > highest_score) break;
     const int64_t home = shard.index.home(top.key);
     prefetch(shard.index.buckets + home);
@@ -81,8 +81,8 @@ int64_t pop_lowest(Shard& shard, int64_t n, int64_t highest_score, Rank* out) {
   return count;
 }
 
-void put_back(Shard& shard, const Rank* ranks, int64_t n) {
-  for (int64_t i = 0; i < n; ++i) push(shard.queue, ranks[i]);
+void put_back(Shard& shard, const EvictionEntry* entries, int64_t n) {
+  for (int64_t i = 0; i < n; ++i) push(shard.queue, entries[i]);
 }
 
 }  // namespace dynemb::cpu

@@ -16,7 +16,7 @@ Ranges unlocated_ranges(const Sets& sets) {
 
 }  // namespace
 
-void remap(WorkingSet& set) {
+void rebuild_slot_map(WorkingSet& set) {
   for (int32_t slot = 0; slot < set.size; ++slot) {
     const int64_t key = set.keys[slot];
     probe(set, key, home_in(set, key)) = {key, slot, set.epoch};
@@ -41,7 +41,7 @@ void route_keys(const Sets& sets, int world, int64_t* counts, int32_t* order, in
   sort_by_rank(
       sets, world, counts, [](const WorkingSet& set) { return set.routed; },
       [](int64_t, const WorkingSet& set, int64_t slot) {
-        return (set.rows[slot] == kUnknown) & !set.shard->spread.owns_row(set.keys[slot]);
+        return (set.rows[slot] == kUnknown) & !set.shard->shard_ranks.owns_row(set.keys[slot]);
       },
       [&](int64_t at, const WorkingSet& set, int64_t slot) {
         order[at] = static_cast<int32_t>(slot);
@@ -52,10 +52,10 @@ void route_keys(const Sets& sets, int world, int64_t* counts, int32_t* order, in
 std::vector<int64_t> locate(const Sets& sets, int threads) {
   return unlocated_ranges(sets).sum<int64_t>(sets.size(), threads, [&](Range r) {
     const WorkingSet set = *sets[r.job];
-    const Spread spread = set.shard->spread;
+    const ShardRanks shard_ranks = set.shard->shard_ranks;
     const Pages weights = set.shard->weights;
     const Selection owned(r, [&](int64_t slot) {
-      return (set.rows[slot] != kElsewhere) & spread.owns_row(set.keys[slot]);
+      return (set.rows[slot] != kElsewhere) & shard_ranks.owns_row(set.keys[slot]);
     });
     int64_t rows[kGrain], absent = 0;
     prefetch(weights.pages);
@@ -69,8 +69,8 @@ std::vector<int64_t> locate(const Sets& sets, int threads) {
   });
 }
 
-void initialise(const Sets& sets, const std::vector<int64_t>& copies, bool evaluating,
-                float* buffer, int threads) {
+void copy_local_rows(const Sets& sets, const std::vector<int64_t>& copies, bool evaluating,
+                     float* buffer, int threads) {
   for (size_t t = 0; t < sets.size(); ++t) {
     const WorkingSet* set = sets[t];
     for (int64_t slot = set->located; copies[t] != 0 && slot < set->size; ++slot) {
@@ -92,8 +92,8 @@ void initialise(const Sets& sets, const std::vector<int64_t>& copies, bool evalu
   });
 }
 
-void serve(const std::vector<Shard*>& shards, bool evaluating, int world, const int64_t* counts,
-           const int64_t* keys, float* rows, int threads) {
+void serve_rows(const std::vector<Shard*>& shards, bool evaluating, int world,
+                const int64_t* counts, const int64_t* keys, float* rows, int threads) {
   const int64_t tables = shards.size();
   const auto key_starts = segment_starts(tables, world, counts, [](int, int64_t) { return 1; });
   const auto row_starts =
@@ -128,8 +128,8 @@ void serve(const std::vector<Shard*>& shards, bool evaluating, int world, const 
   });
 }
 
-void point(const Sets& sets, int world, const int64_t* starts, const int64_t* counts,
-           const int32_t* order, const float* rows) {
+void point_at_rows(const Sets& sets, int world, const int64_t* starts, const int64_t* counts,
+                   const int32_t* order, const float* rows) {
   for (size_t segment = 0; segment < world * sets.size(); ++segment) {
     const WorkingSet& set = *sets[segment % sets.size()];
     const int64_t words = set.shard->row_words();

@@ -13,7 +13,7 @@ void add_records(const WorkingSet set, const int32_t* slots, const char* records
                  int64_t dim) {
   const GradientRecord layout(set, dim, sizeof(Element) == 2);
   RowsAhead ahead(r.begin, r.end, 4 * dim, [&](int64_t i, int64_t most) {
-    prefetch(set.sums + slots[i] * dim, std::min(4 * dim, most));
+    prefetch(set.grads + slots[i] * dim, std::min(4 * dim, most));
   });
   for (int64_t i = r.begin; i < r.end; ++i) {
     ahead.reach(i);
@@ -31,8 +31,8 @@ struct Columns {
   int64_t begin, count;
 
   Columns(const Shard& shard, int rank)
-      : begin(shard.spread.columns_begin(rank, shard.dim)),
-        count(shard.spread.columns_end(rank, shard.dim) - begin) {}
+      : begin(shard.shard_ranks.columns_begin(rank, shard.dim)),
+        count(shard.shard_ranks.columns_end(rank, shard.dim) - begin) {}
 };
 
 std::vector<int64_t> record_starts(const Sets& sets, const std::vector<bool>& bfloat16, int world,
@@ -49,7 +49,7 @@ void route_gradients(const Sets& sets, const std::vector<bool>& keep_own, int wo
   sort_by_rank(
       sets, world, counts, [](const WorkingSet&) { return 0; },
       [&](int64_t t, const WorkingSet& set, int64_t slot) {
-        const bool stays = keep_own[t] & set.shard->spread.owns_row(set.keys[slot]);
+        const bool stays = keep_own[t] & set.shard->shard_ranks.owns_row(set.keys[slot]);
         return (set.uses[slot] != 0) & !stays;
       },
       [&](int64_t at, const WorkingSet&, int64_t slot) { order[at] = static_cast<int32_t>(slot); });
@@ -65,8 +65,9 @@ void list_gradients(const Sets& sets, int64_t* counts, int32_t* order) {
   }
 }
 
-void pack(const Sets& sets, const std::vector<bool>& bfloat16, int world, const int64_t* starts,
-          const int64_t* counts, const int32_t* order, char* message, int threads) {
+void pack_gradients(const Sets& sets, const std::vector<bool>& bfloat16, int world,
+                    const int64_t* starts, const int64_t* counts, const int32_t* order,
+                    char* message, int threads) {
   const int64_t tables = sets.size();
   const auto offsets = record_starts(sets, bfloat16, world, counts);
   segment_ranges(world * tables, counts).run(threads, [&](Range r) {
@@ -77,7 +78,7 @@ void pack(const Sets& sets, const std::vector<bool>& bfloat16, int world, const 
     const Columns columns(*set.shard, static_cast<int>(r.job / tables));
     const GradientRecord layout(set, columns.count, narrow);
     const auto sum_of = [&](int64_t i) {
-      return set.sums + slots[i] * set.shard->dim + columns.begin;
+      return set.grads + slots[i] * set.shard->dim + columns.begin;
     };
     run_at_width(columns.count, [&](int64_t dim) {
       RowsAhead ahead(r.begin, r.end, 4 * dim, [&](int64_t i, int64_t most) {
@@ -107,8 +108,8 @@ void pack(const Sets& sets, const std::vector<bool>& bfloat16, int world, const 
   }
 }
 
-void merge(const Sets& sets, const std::vector<bool>& bfloat16, int world, const int64_t* counts,
-           const char* message, int threads) {
+void merge_gradients(const Sets& sets, const std::vector<bool>& bfloat16, int world,
+                     const int64_t* counts, const char* message, int threads) {
   const int64_t tables = sets.size();
   const auto offsets = record_starts(sets, bfloat16, world, counts);
   const auto starts = segment_starts(tables, world, counts, [](int, int64_t) { return 1; });

@@ -20,7 +20,7 @@ void reindex(Shard& shard);
 // their scores.
 void insert(Shard& shard, const int64_t* keys, int64_t n, int64_t* rows);
 void erase(Shard& shard, const int64_t* keys, int64_t n);
-// Each row changes places with its other, in all planes. No row is named twice.
+// Each row changes places with its other, in all fields. No row is named twice.
 void swap_rows(Shard& shard, const int64_t* rows, const int64_t* others, int64_t n);
 void gather(const Pages& pages, const int64_t* rows, int64_t n, char* out, int threads);
 // Of several values for one row, the first wins.
@@ -35,16 +35,17 @@ void round_averages(const Shard& shard, const int64_t* keys, int64_t n, int64_t 
 void set_scores(Shard& shard, const int64_t* rows, const int64_t* scores, int64_t n);
 // Takes up to n rows off the queue, lowest first, and returns how many. Calls continue where the
 // last one stopped, until the caller has erased those rows or put them back.
-int64_t pop_lowest(Shard& shard, int64_t n, int64_t highest_score, Rank* out);
-void put_back(Shard& shard, const Rank* ranks, int64_t n);
+int64_t pop_lowest(Shard& shard, int64_t n, int64_t highest_score, EvictionEntry* out);
+void put_back(Shard& shard, const EvictionEntry* entries, int64_t n);
 
-// ---- claim.cpp: all of a lookup before anything is sent ----
+// ---- dedup_and_route.cpp: all of a lookup before anything is sent ----
 
 // `check_offsets`, and if all are good `assign`; `borrow` for each set that is not its own parent,
 // if there are `parents`; `locate`, if `locating`; and `route_keys`, if there are other ranks.
 // They are one call, so that a GPU is waited for once.
-Claim claim(Features& features, int32_t* scratch, const Sets& sets, const Sets& parents,
-            bool locating, int world, int64_t* counts, int32_t* order, int64_t* keys, int threads);
+DedupResult dedup_and_route(Features& features, int32_t* scratch, const Sets& sets,
+                            const Sets& parents, bool locating, int world, int64_t* counts,
+                            int32_t* order, int64_t* keys, int threads);
 
 // ---- assign.cpp, pool.cpp and accumulate.cpp: ids to slots, slots to outputs, and back ----
 
@@ -66,7 +67,7 @@ void weight_gradients(const Features& features, int64_t job, const float* grad, 
 // and `order` lists the slots of all segments.
 
 // Fills an empty map from the slots' keys.
-void remap(WorkingSet& set);
+void rebuild_slot_map(WorkingSet& set);
 // Points new slots at the rows that `parent` has already. Returns the last parent slot used.
 int64_t borrow(WorkingSet& set, const WorkingSet& parent);
 // Lists the slots not yet routed whose rows other ranks own, and their keys.
@@ -77,24 +78,25 @@ void route_gradients(const Sets& sets, const std::vector<bool>& keep_own, int wo
 // Lists all touched slots, as for a world of one rank.
 void list_gradients(const Sets& sets, int64_t* counts, int32_t* order);
 // Searches the shard for the slots not yet located that this rank owns. Returns how many of each
-// set are absent. `initialise` gives those their first rows, in a buffer with room for all.
+// set are absent. `copy_local_rows` gives those their initial values, in one buffer.
 std::vector<int64_t> locate(const Sets& sets, int threads);
-// With `evaluating`, tables that have `zeros_if_missing` give zeros, here and in `serve`.
-void initialise(const Sets& sets, const std::vector<int64_t>& copies, bool evaluating,
-                float* buffer, int threads);
+// With `evaluating`, tables that have `zeros_if_missing` give zeros, here and in `serve_rows`.
+void copy_local_rows(const Sets& sets, const std::vector<int64_t>& copies, bool evaluating,
+                     float* buffer, int threads);
 // Writes the stored or initial row of each key.
-void serve(const std::vector<Shard*>& shards, bool evaluating, int world, const int64_t* counts,
-           const int64_t* keys, float* rows, int threads);
+void serve_rows(const std::vector<Shard*>& shards, bool evaluating, int world,
+                const int64_t* counts, const int64_t* keys, float* rows, int threads);
 // Points the listed slots at a message of rows, in which segment i starts at word starts[i].
-void point(const Sets& sets, int world, const int64_t* starts, const int64_t* counts,
-           const int32_t* order, const float* rows);
+void point_at_rows(const Sets& sets, int world, const int64_t* starts, const int64_t* counts,
+                   const int32_t* order, const float* rows);
 // Moves gradients into a message, leaving their slots untouched. Segment i takes counts[i] slots
 // from order[starts[i]].
-void pack(const Sets& sets, const std::vector<bool>& bfloat16, int world, const int64_t* starts,
-          const int64_t* counts, const int32_t* order, char* message, int threads);
+void pack_gradients(const Sets& sets, const std::vector<bool>& bfloat16, int world,
+                    const int64_t* starts, const int64_t* counts, const int32_t* order,
+                    char* message, int threads);
 // Adds a message's gradients by key, in rank order.
-void merge(const Sets& sets, const std::vector<bool>& bfloat16, int world, const int64_t* counts,
-           const char* message, int threads);
+void merge_gradients(const Sets& sets, const std::vector<bool>& bfloat16, int world,
+                     const int64_t* counts, const char* message, int threads);
 
 // ---- update.cpp: the optimizer step ----
 

@@ -94,7 +94,7 @@ inline uint32_t count_use(const WorkingSet& set, int32_t slot, int64_t counted_u
 template <class Term>
 void add_gradient(const WorkingSet& set, int32_t slot, int64_t counted_uses, int64_t score,
                   int64_t dim, const Term& term) {
-  float* sum = set.sums + slot * dim;
+  float* sum = set.grads + slot * dim;
   const uint32_t keep = count_use(set, slot, counted_uses);
   if (set.scores) set.scores[slot] = keep ? std::max(set.scores[slot], score) : score;
 #pragma omp simd

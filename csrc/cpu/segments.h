@@ -27,10 +27,11 @@ void sort_by_rank(const Sets& sets, int world, int64_t* counts, const First& fir
     size_t i = 0;
     for (int64_t t = 0; t < tables; ++t) {
       const WorkingSet set = *sets[t];
-      const Spread spread = set.shard->spread;
+      const ShardRanks shard_ranks = set.shard->shard_ranks;
       for (; i < ends[t]; ++i) {
-        const int holder = spread.by_columns ? spread.first : spread.owner(set.keys[slots[i]]);
-        for (int part = 0; part < (spread.by_columns ? spread.count : 1); ++part) {
+        const int holder =
+            shard_ranks.by_columns ? shard_ranks.first : shard_ranks.owner(set.keys[slots[i]]);
+        for (int part = 0; part < (shard_ranks.by_columns ? shard_ranks.count : 1); ++part) {
           action(set, slots[i], (holder + part) * tables + t);
         }
       }

@@ -79,7 +79,7 @@ void insert(Shard& shard, const int64_t* keys, int64_t n, int64_t* rows) {
 
 void swap_rows(Shard& shard, const int64_t* rows, const int64_t* others, int64_t n) {
   for (int64_t i = 0; i < n; ++i) {
-    shard.for_each_plane([&](const Pages& pages) {
+    shard.for_each_field([&](const Pages& pages) {
       if (pages.row_bytes == 0) return;
       char* record = pages.at<char>(rows[i]);
       std::swap_ranges(record, record + pages.row_bytes, pages.at<char>(others[i]));
@@ -133,7 +133,7 @@ void erase(Shard& shard, const int64_t* keys, int64_t n) {
     const int64_t moved = *shard.keys.at<int64_t>(last);
     unlink(shard.index, moved);
     link(shard.index, moved, row);
-    shard.for_each_plane([&](const Pages& pages) { move_record(pages, row, last); });
+    shard.for_each_field([&](const Pages& pages) { move_record(pages, row, last); });
   });
 }
 

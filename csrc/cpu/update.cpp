@@ -22,7 +22,7 @@ std::vector<T> sum_over_gradients(const Sets& sets, int threads, const OfRow& of
     run_vectorised([&] {
       const int64_t dim = set.shard->dim;
       for (int64_t i = 0; i < touched.size(); ++i) {
-        total += of_row(set.sums + touched[i] * dim, dim);
+        total += of_row(set.grads + touched[i] * dim, dim);
       }
     });
     return total;
@@ -146,14 +146,14 @@ void update_range(const WorkingSet set, const Update u, Range r, int64_t dim, in
     const float* mean_square = set.mean_squares ? set.mean_squares + slot : nullptr;
     if constexpr (kNarrow) {
       copy_row(wide.data(), weight, dim);
-      update_row(u, dim, set.sums + slot * dim, wide.data(), state, mean_square);
+      update_row(u, dim, set.grads + slot * dim, wide.data(), state, mean_square);
       const uint64_t seed = hash(row_seed(shard.init, set.keys[slot]) + u.time);
       for (int32_t c = 0; c < static_cast<int32_t>(dim); ++c) {
         weight[c] =
             round_stochastically<Element>(wide[c], column_bits(seed, shard.first_column + c));
       }
     } else {
-      update_row(u, dim, set.sums + slot * dim, weight, state, mean_square);
+      update_row(u, dim, set.grads + slot * dim, weight, state, mean_square);
     }
   }
 }

@@ -27,8 +27,8 @@ struct Pointing {
 
 }  // namespace
 
-void initialise(const Sets& sets, const std::vector<int64_t>& copies, bool evaluating,
-                float* buffer, const Context& on) {
+void copy_local_rows(const Sets& sets, const std::vector<int64_t>& copies, bool evaluating,
+                     float* buffer, const Context& on) {
   Batch<Copying> batch(on);
   for (size_t t = 0; t < sets.size(); ++t) {
     if (copies[t] == 0) continue;
@@ -40,7 +40,7 @@ void initialise(const Sets& sets, const std::vector<int64_t>& copies, bool evalu
   batch.run([=] __device__(const Copying& job, int64_t i, Team team) {
     const WorkingSet& set = job.set;
     const int64_t slot = set.located + i, row = set.rows[slot];
-    if (row < kAbsent || job.shard.weights.is_near(row)) return;
+    if (row < kAbsent || job.shard.weights.in_device_tier(row)) return;
     float* copy =
         job.buffer + reinterpret_cast<int64_t>(set.addresses[slot]) * job.shard.row_words();
     write_row(job.shard, set.keys[slot], row, evaluating && job.shard.zeros_if_missing, copy, team);
@@ -49,8 +49,8 @@ void initialise(const Sets& sets, const std::vector<int64_t>& copies, bool evalu
   });
 }
 
-void serve(const std::vector<Shard*>& shards, bool evaluating, int world, const int64_t* counts,
-           const int64_t* keys, float* rows, const Context& on) {
+void serve_rows(const std::vector<Shard*>& shards, bool evaluating, int world,
+                const int64_t* counts, const int64_t* keys, float* rows, const Context& on) {
   std::vector<Shard> views;
   for (const Shard* shard : shards) views.push_back(*shard);
   const Shard* uploaded = on.upload(views);
@@ -71,8 +71,8 @@ void serve(const std::vector<Shard*>& shards, bool evaluating, int world, const 
   });
 }
 
-void point(const Sets& sets, int world, const int64_t* starts, const int64_t* counts,
-           const int32_t* order, const float* rows, const Context& on) {
+void point_at_rows(const Sets& sets, int world, const int64_t* starts, const int64_t* counts,
+                   const int32_t* order, const float* rows, const Context& on) {
   Batch<Pointing> batch(on);
   for (size_t segment = 0; segment < world * sets.size(); ++segment) {
     const WorkingSet& set = *sets[segment % sets.size()];

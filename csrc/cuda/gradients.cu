@@ -18,8 +18,8 @@ struct Segment {
   Segment(const WorkingSet& set, int rank, bool bfloat16, const char* records)
       : set(set),
         dim(set.shard->dim),
-        first_column(set.shard->spread.columns_begin(rank, dim)),
-        width(set.shard->spread.columns_end(rank, dim) - first_column),
+        first_column(set.shard->shard_ranks.columns_begin(rank, dim)),
+        width(set.shard->shard_ranks.columns_end(rank, dim) - first_column),
         dtype(bfloat16 ? Dtype::kBFloat16 : Dtype::kFloat32),
         layout(set, width, bfloat16),
         records(const_cast<char*>(records)) {}
@@ -33,7 +33,7 @@ struct Segment {
   // Calls f(row of record i, its slot's sum, columns) for this thread's columns.
   template <class F>
   __device__ __forceinline__ void for_row(int64_t i, Team team, const F& f) const {
-    float* sum = set.sums + slots[i] * dim + first_column;
+    float* sum = set.grads + slots[i] * dim + first_column;
     const auto run = [&](auto element) {
       using Element = decltype(element);
       Element* row = reinterpret_cast<Element*>(records + i * layout.bytes + layout.row_offset);
@@ -84,8 +84,9 @@ std::vector<Segment> cut(const Sets& sets, const std::vector<bool>& bfloat16, in
 
 }  // namespace
 
-void pack(const Sets& sets, const std::vector<bool>& bfloat16, int world, const int64_t* starts,
-          const int64_t* counts, const int32_t* order, char* message, const Context& on) {
+void pack_gradients(const Sets& sets, const std::vector<bool>& bfloat16, int world,
+                    const int64_t* starts, const int64_t* counts, const int32_t* order,
+                    char* message, const Context& on) {
   Batch<Segment> records(on), slots(on);
   for (Segment& segment : cut(sets, bfloat16, world, counts, message)) {
     segment.slots = order + *starts++;
@@ -97,8 +98,8 @@ void pack(const Sets& sets, const std::vector<bool>& bfloat16, int world, const 
   slots.run([] __device__(const Segment& s, int64_t i, Team) { s.set.uses[s.slots[i]] = 0; });
 }
 
-void merge(const Sets& sets, const std::vector<bool>& bfloat16, int world, const int64_t* counts,
-           const char* message, const Context& on) {
+void merge_gradients(const Sets& sets, const std::vector<bool>& bfloat16, int world,
+                     const int64_t* counts, const char* message, const Context& on) {
   const int64_t tables = sets.size();
   std::vector<Segment> segments = cut(sets, bfloat16, world, counts, message);
   int64_t n = 0;

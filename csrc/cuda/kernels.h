@@ -34,17 +34,18 @@ void round_averages(const Shard& shard, const int64_t* keys, int64_t n, int64_t 
 
 void set_scores(Shard& shard, const int64_t* rows, const int64_t* scores, int64_t n,
                 const Context& on);
-int64_t pop_lowest(Shard& shard, int64_t n, int64_t highest_score, Rank* out, const Context& on);
-void put_back(Shard& shard, const Rank* ranks, int64_t n, const Context& on);
+int64_t pop_lowest(Shard& shard, int64_t n, int64_t highest_score, EvictionEntry* out,
+                   const Context& on);
+void put_back(Shard& shard, const EvictionEntry* entries, int64_t n, const Context& on);
 
-// ---- claim.cu: each waits once ----
+// ---- dedup_and_route.cu: each waits once ----
 
 std::pair<int64_t, int64_t> check_offsets(const Features& features, const Context& on);
-Claim claim(Features& features, int32_t* scratch, const Sets& sets, const Sets& parents,
-            bool locating, int world, int64_t* counts, int32_t* order, int64_t* keys,
-            const Context& on);
+DedupResult dedup_and_route(Features& features, int32_t* scratch, const Sets& sets,
+                            const Sets& parents, bool locating, int world, int64_t* counts,
+                            int32_t* order, int64_t* keys, const Context& on);
 
-// ---- pool.cu and accumulate.cu ----
+// ---- pool.cu, and accumulate.cu with segmented_sum.cu ----
 
 void pool(const Features& features, const std::vector<float*>& outputs, const Context& on);
 void weight_gradients(const Features& features, int64_t job, const float* grad, float* out,
@@ -54,23 +55,24 @@ void accumulate(const Features& features, const std::vector<const float*>& grads
 
 // ---- slots.cu and fetch.cu ----
 
-void remap(WorkingSet& set, const Context& on);
-void initialise(const Sets& sets, const std::vector<int64_t>& copies, bool evaluating,
-                float* buffer, const Context& on);
-void serve(const std::vector<Shard*>& shards, bool evaluating, int world, const int64_t* counts,
-           const int64_t* keys, float* rows, const Context& on);
-void point(const Sets& sets, int world, const int64_t* starts, const int64_t* counts,
-           const int32_t* order, const float* rows, const Context& on);
+void rebuild_slot_map(WorkingSet& set, const Context& on);
+void copy_local_rows(const Sets& sets, const std::vector<int64_t>& copies, bool evaluating,
+                     float* buffer, const Context& on);
+void serve_rows(const std::vector<Shard*>& shards, bool evaluating, int world,
+                const int64_t* counts, const int64_t* keys, float* rows, const Context& on);
+void point_at_rows(const Sets& sets, int world, const int64_t* starts, const int64_t* counts,
+                   const int32_t* order, const float* rows, const Context& on);
 
-// ---- routing.cu and gradients.cu: all but `pack` wait once ----
+// ---- routing.cu and gradients.cu: all but `pack_gradients` wait once ----
 
 void route_gradients(const Sets& sets, const std::vector<bool>& keep_own, int world,
                      int64_t* counts, int32_t* order, const Context& on);
 void list_gradients(const Sets& sets, int64_t* counts, int32_t* order, const Context& on);
-void pack(const Sets& sets, const std::vector<bool>& bfloat16, int world, const int64_t* starts,
-          const int64_t* counts, const int32_t* order, char* message, const Context& on);
-void merge(const Sets& sets, const std::vector<bool>& bfloat16, int world, const int64_t* counts,
-           const char* message, const Context& on);
+void pack_gradients(const Sets& sets, const std::vector<bool>& bfloat16, int world,
+                    const int64_t* starts, const int64_t* counts, const int32_t* order,
+                    char* message, const Context& on);
+void merge_gradients(const Sets& sets, const std::vector<bool>& bfloat16, int world,
+                     const int64_t* counts, const char* message, const Context& on);
 
 // ---- norms.cu and update.cu: each waits once ----
 

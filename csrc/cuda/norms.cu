@@ -33,7 +33,7 @@ __device__ double sum_part(const Summing& job, int64_t part, Team warp, const Of
        slot += kWarp / job.row_team) {
     if (job.set.uses[slot] == 0) continue;
     for_columns<float>(job.dim, row_team, [&](Columns<4> columns) {
-      const auto values = columns.load(job.set.sums + slot * job.dim);
+      const auto values = columns.load(job.set.grads + slot * job.dim);
 #pragma unroll
       for (int k = 0; k < 4; ++k) sum += k < columns.count ? of(values.at[k]) : 0;
     });

@@ -17,7 +17,9 @@ void run_cub(const char* what, const Context& on, const Call& call) {
 }
 
 struct Lower {
-  __host__ __device__ bool operator()(const Rank& a, const Rank& b) const { return a < b; }
+  __host__ __device__ bool operator()(const EvictionEntry& a, const EvictionEntry& b) const {
+    return a < b;
+  }
 };
 
 }  // namespace
@@ -57,11 +59,11 @@ const uint32_t* sort_by_key(const uint32_t* keys, const uint32_t* values, uint32
   return sorted_keys;
 }
 
-void sort_ranks(Rank* ranks, int64_t n, const Context& on) {
+void sort_entries(EvictionEntry* entries, int64_t n, const Context& on) {
   if (n < 2) return;
   check_positions(n);
   run_cub("a sort", on, [&](void* memory, size_t& bytes) {
-    return cub::DeviceMergeSort::SortKeys(memory, bytes, ranks, static_cast<int>(n), Lower{},
+    return cub::DeviceMergeSort::SortKeys(memory, bytes, entries, static_cast<int>(n), Lower{},
                                           on.stream());
   });
 }

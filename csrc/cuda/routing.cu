@@ -11,8 +11,8 @@ struct Labelling {
   int64_t table, first;
 };
 
-__host__ __device__ int copies_of(const Spread& spread) {
-  return spread.by_columns ? spread.count : 1;
+__host__ __device__ int copies_of(const ShardRanks& shard_ranks) {
+  return shard_ranks.by_columns ? shard_ranks.count : 1;
 }
 
 // The rank that gets this copy of a slot, or -1.
@@ -20,9 +20,9 @@ __device__ int destination(const Sender& sender, int64_t slot, int copy) {
   const WorkingSet& set = sender.set;
   if (sender.added != nullptr && slot >= set.size + static_cast<int64_t>(*sender.added)) return -1;
   if (sender.what == Sender::kTouched ? set.uses[slot] == 0 : set.rows[slot] != kUnknown) return -1;
-  if (sender.spread.by_columns) return sender.spread.first + copy;
-  const int owner = sender.spread.owner(set.keys[slot]);
-  return sender.keep_own && owner == sender.spread.rank ? -1 : owner;
+  if (sender.shard_ranks.by_columns) return sender.shard_ranks.first + copy;
+  const int owner = sender.shard_ranks.owner(set.keys[slot]);
+  return sender.keep_own && owner == sender.shard_ranks.rank ? -1 : owner;
 }
 
 void list_touched(const std::vector<Sender>& senders, int world, int64_t* counts, int32_t* order,
@@ -45,7 +45,7 @@ void sort_by_rank(const std::vector<Sender>& senders, int world, int32_t* order,
   std::vector<const int64_t*> keys_of_sets;
   int64_t n = 0;
   for (int64_t t = 0; t < tables; ++t) {
-    const int64_t items = (senders[t].end - senders[t].begin) * copies_of(senders[t].spread);
+    const int64_t items = (senders[t].end - senders[t].begin) * copies_of(senders[t].shard_ranks);
     batch.add({senders[t], t, n}, items);
     keys_of_sets.push_back(senders[t].set.keys);
     n += items;
@@ -53,7 +53,7 @@ void sort_by_rank(const std::vector<Sender>& senders, int world, int32_t* order,
   if (n == 0) return;
   uint32_t *labels = on.allocate<uint32_t>(n), *slots = on.allocate<uint32_t>(n);
   batch.run([=] __device__(const Labelling& job, int64_t i, Team) {
-    const int copies = copies_of(job.sender.spread);
+    const int copies = copies_of(job.sender.shard_ranks);
     const int64_t slot = job.sender.begin + i / copies;
     const int rank = destination(job.sender, slot, static_cast<int>(i % copies));
     labels[job.first + i] = static_cast<uint32_t>(rank < 0 ? segments : rank * tables + job.table);
@@ -81,7 +81,7 @@ void route_gradients(const Sets& sets, const std::vector<bool>& keep_own, int wo
   for (size_t t = 0; t < sets.size(); ++t) {
     const WorkingSet& set = *sets[t];
     senders.push_back(
-        {set, set.shard->spread, Sender::kTouched, keep_own[t], 0, set.size, nullptr});
+        {set, set.shard->shard_ranks, Sender::kTouched, keep_own[t], 0, set.size, nullptr});
   }
   list_touched(senders, world, counts, order, on);
 }
@@ -89,7 +89,7 @@ void route_gradients(const Sets& sets, const std::vector<bool>& keep_own, int wo
 void list_gradients(const Sets& sets, int64_t* counts, int32_t* order, const Context& on) {
   std::vector<Sender> senders;
   for (const WorkingSet* set : sets) {
-    senders.push_back({*set, Spread{}, Sender::kTouched, false, 0, set->size, nullptr});
+    senders.push_back({*set, ShardRanks{}, Sender::kTouched, false, 0, set->size, nullptr});
   }
   list_touched(senders, 1, counts, order, on);
 }

@@ -13,7 +13,7 @@ struct Sender {
   enum What { kUnfetched, kTouched };
 
   WorkingSet set;
-  Spread spread;
+  ShardRanks shard_ranks;
   What what;
   bool keep_own;
   int64_t begin, end;

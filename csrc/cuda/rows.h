@@ -59,7 +59,7 @@ class TypedBatch {
   std::vector<Batch<Job>> batches_;
 };
 
-// Writes the key's stored row, or if there is none its first row, or with `zeros` those.
+// Writes the key's stored row, or if there is none its initial value, or with `zeros` those.
 __device__ inline void write_row(const Shard& shard, int64_t key, int64_t row, bool zeros, void* to,
                                  Team team) {
   with_element(shard.dtype, [&](auto element) {

@@ -53,7 +53,7 @@ void swap_rows(Shard& shard, const int64_t* rows, const int64_t* others, int64_t
     redirect(shard.index, *shard.keys.at<int64_t>(others[i]), rows[i]);
   });
   for_each(n, team_for_records(shard.weights), on, [=] __device__(int64_t i, Team team) {
-    shard.for_each_plane(
+    shard.for_each_field(
         [&](const Pages& pages) { swap_records(pages, rows[i], others[i], team); });
   });
 }
@@ -100,7 +100,7 @@ void erase(Shard& shard, const int64_t* keys, int64_t n, const Context& on) {
   for_each(count, team_for_records(shard.weights), on, [=] __device__(int64_t i, Team team) {
     if (!was_set(holes, i)) return;
     const int64_t to = rows[i], from = movers[holes[i]];
-    shard.for_each_plane([&](const Pages& pages) { move_record(pages, to, from, team); });
+    shard.for_each_field([&](const Pages& pages) { move_record(pages, to, from, team); });
     if (team.lane == 0) redirect(shard.index, *shard.keys.at<int64_t>(from), to);
   });
   shard.size = size;

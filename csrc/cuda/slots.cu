@@ -101,7 +101,7 @@ Distinct distinct(const int64_t* keys, const int64_t* rows, Among among, int64_t
   return {set.keys, slots, assign_slots({{set, 0, n, count}}, keys, slots, on), count};
 }
 
-void remap(WorkingSet& shared, const Context& on) {
+void rebuild_slot_map(WorkingSet& shared, const Context& on) {
   const WorkingSet set = shared;
   for_each(set.size, on, [=] __device__(int64_t slot) {
     if (set.rows[slot] == kVacant) return;
@@ -120,7 +120,7 @@ SlotGuard::~SlotGuard() {
   try {
     for (WorkingSet* set : sets_) {
       on_.zero(set->entries, set->num_entries);
-      remap(*set, on_);
+      rebuild_slot_map(*set, on_);
     }
   } catch (const std::runtime_error&) {
     // These allocate nothing, so the device itself has failed, and every later call will say so.

@@ -36,7 +36,7 @@ __device__ float rate_of(const Updating& job, int64_t slot, const Element* weigh
     mean_square = job.set.mean_squares[slot];
   } else {
     for_columns<Element>(dim, team, [&](auto columns) {
-      const auto w = columns.load(weight), sum = columns.load(job.set.sums + slot * dim);
+      const auto w = columns.load(weight), sum = columns.load(job.set.grads + slot * dim);
 #pragma unroll
       for (int k = 0; k < kChunk<Element>; ++k) {
         const float g = k < columns.count ? decayed_gradient(u, w.at[k], sum.at[k]) : 0.0f;
@@ -57,7 +57,7 @@ __device__ void update_row(const Updating& job, int64_t slot, int64_t row, Team 
   float* state = shard.state.row_bytes != 0 ? shard.state.at<float>(row) : nullptr;
   const float rate = rate_of(job, slot, weight, state, team);
   for_columns<Element>(dim, team, [&](auto columns) {
-    const auto sum = columns.load(job.set.sums + slot * dim);
+    const auto sum = columns.load(job.set.grads + slot * dim);
     auto w = columns.load(weight);
     if (u.rule == Rule::kAdam) {
       auto mean = columns.load(state), square = columns.load(state + dim);

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
+from megatron_dynemb.comm.group import raise_on_all_ranks
 from megatron_dynemb.config.checks import OptionError, check_integer
 from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.nn.table import Table
-from megatron_dynemb.parallel.access import on_all_holders
-from megatron_dynemb.parallel.groups import describe
+from megatron_dynemb.table.groups import all_groups, label_of
 
 BATCH_BYTES = 16 << 20
 
@@ -23,18 +23,19 @@ def import_dense(table: Table, weight: Tensor | None, *, first_key: int = 0) -> 
     if not isinstance(table, Table):
         raise TableError(f"de.import_dense takes a de.Table, not a {type(table).__name__}")
     sharded = table._sharded
-    what = describe("import_dense", [sharded])
-    on_all_holders(sharded, what, lambda: _check(table, weight, first_key))
+    label = label_of("import_dense", [sharded])
+    with raise_on_all_ranks(label, *all_groups([sharded])):
+        _check(table, weight, first_key)
     nothing_0D = torch.empty(0, table.dim, device="cpu")
     weight_ND = nothing_0D if weight is None else weight.detach()
 
     placement = sharded.placement
-    channels = placement.channel, placement.peers, placement.replicas
-    me = placement.copy * placement.channel.size + placement.channel.rank
-    flat = [0] * (2 * math.prod(channel.size for channel in channels))
+    groups = placement.shard_group, placement.averaging_group, placement.replica_group
+    me = placement.replica_id * placement.shard_group.size + placement.shard_group.rank
+    flat = [0] * (2 * math.prod(group.size for group in groups))
     flat[2 * me : 2 * me + 2] = int(first_key), len(weight_ND)
-    for channel in channels:
-        flat = channel.sum(what, flat, torch.int64)
+    for group in groups:
+        flat = group.all_reduce(flat, torch.int64, label=label)
     senders: dict[tuple[int, int], int] = {}  # a weight that all ranks hold travels once
     for rank, span in enumerate(zip(flat[::2], flat[1::2], strict=True)):
         senders.setdefault(span, rank)

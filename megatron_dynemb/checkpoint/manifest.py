@@ -1,7 +1,6 @@
 """The one file that says what a checkpoint holds. Replacing it is what commits a save."""
 
 import json
-import os
 import re
 import secrets
 import shutil
@@ -9,6 +8,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from megatron_dynemb import files
 from megatron_dynemb.checkpoint.parts import damaged, opened
 from megatron_dynemb.errors import TableError
 
@@ -31,15 +31,14 @@ def begin(path: Path) -> Path:
 def commit(data: Path, content: dict[str, Any]) -> None:
     """Makes `data` the checkpoint, then removes the one before and what killed saves left."""
     body = (json.dumps({"data": data.name, **content}) + "}\n").encode()
-    with opened(data / MANIFEST, "xb") as file:
-        file.write(_first_line(body) + body)
     path = data.parent
     try:
-        sync_folder(data)
-        sync_folder(path)
-        os.replace(data / MANIFEST, path / MANIFEST)
-        sync_folder(path)
-        sync_folder(path.absolute().parent)
+        with files.replacing(path / MANIFEST, draft=data / MANIFEST) as draft:
+            with opened(draft, "xb") as file:
+                file.write(_first_line(body) + body)
+            files.sync(data)
+            files.sync(path)
+        files.sync(path.absolute().parent)
     except OSError as error:
         raise damaged(path / MANIFEST, f"cannot be written: {error}") from error
     for other in path.iterdir():
@@ -79,15 +78,6 @@ def read(path: Path) -> dict[str, Any]:
         return json.loads(line + body)["content"]
     except (ValueError, RecursionError) as error:
         raise damaged(path, f"is damaged: {error}") from None
-
-
-def sync_folder(folder: Path) -> None:
-    """Puts the folder's names on the disk."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _first_line(body: bytes) -> bytes:

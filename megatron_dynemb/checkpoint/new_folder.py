@@ -1,13 +1,12 @@
-"""Makes a folder appear whole or not at all, for formats that have no manifest to commit."""
+"""The target folder of a format that has no manifest to commit. It must be new or empty."""
 
 import os
 import secrets
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from megatron_dynemb.checkpoint.manifest import sync_folder
+from megatron_dynemb import files
 from megatron_dynemb.errors import TableError
 
 
@@ -22,13 +21,8 @@ def new_folder(path: Path) -> Iterator[Path]:
         if os.path.ismount(target) or target == Path.cwd():
             problem = "is a mount point or the working folder, which cannot be replaced"
             raise TableError(f"{str(path)!r} {problem}; name a new folder within it")
-        staging.mkdir(parents=True)
-        yield staging
-        for folder, _, _ in os.walk(staging):
-            sync_folder(Path(folder))
-        staging.rename(target)
-        sync_folder(target.parent)
+        with files.replacing(target, staging):
+            staging.mkdir(parents=True)
+            yield staging
     except OSError as error:
         raise TableError(f"{str(path)!r} cannot be written: {error.strerror or error}") from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)

@@ -1,7 +1,7 @@
 """One file of a checkpoint: safetensors, written and read in blocks that each have a checksum.
 
 The safetensors library takes all tensors at once and maps whole files, so its layout is written
-here. Reading parses nothing: the manifest gives the planes, and so every offset.
+here. Reading parses nothing: the manifest gives the fields, and so every offset.
 """
 
 import json
@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from megatron_dynemb.errors import TableError
-from megatron_dynemb.parallel.saved_table import Records
+from megatron_dynemb.store import Records
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -41,7 +41,7 @@ DTYPES = {
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-class Plane(NamedTuple):
+class Field(NamedTuple):
     """A tensor with one item of `shape` for each row of a file."""
 
     name: str
@@ -62,7 +62,7 @@ class Part(NamedTuple):
     block_rows: int
     bytes: int
     crc32: int
-    """Of all that precedes the planes: the header and the blocks' checksums."""
+    """Of all that precedes the fields: the header and the blocks' checksums."""
 
     @property
     def blocks(self) -> int:
@@ -72,13 +72,13 @@ class Part(NamedTuple):
         return min(self.block_rows, self.rows - block * self.block_rows)
 
 
-def planes_of(records: Mapping[str, Tensor]) -> tuple[Plane, ...]:
-    """In the order of a file: the widest types first, which keeps every plane aligned."""
+def fields_of(records: Mapping[str, Tensor]) -> tuple[Field, ...]:
+    """In the order of a file: the widest types first, which keeps every field aligned."""
     for name, tensor in records.items():
         if tensor.dtype not in _DTYPE_NAMES:
             raise TableError(f"{name!r} is of {tensor.dtype}, which a checkpoint cannot hold")
     names = sorted(records, key=lambda name: (-records[name].dtype.itemsize, name))
-    return tuple(Plane(n, _DTYPE_NAMES[records[n].dtype], (*records[n].shape[1:],)) for n in names)
+    return tuple(Field(n, _DTYPE_NAMES[records[n].dtype], (*records[n].shape[1:],)) for n in names)
 
 
 def damaged(path: Path, problem: str) -> TableError:
@@ -112,17 +112,17 @@ def bytes_of(tensor: Tensor) -> Any:
 
 
 def write_part(
-    path: Path, planes: Sequence[Plane], rows: int, block_rows: int, blocks: Iterable[Records]
+    path: Path, fields: Sequence[Field], rows: int, block_rows: int, blocks: Iterable[Records]
 ) -> Part:
     """Every block but the last has `block_rows` rows."""
-    checksums = np.zeros((-(-rows // block_rows), len(planes)), "<i8")
-    header = _header(planes, rows, len(checksums))
+    checksums = np.zeros((-(-rows // block_rows), len(fields)), "<i8")
+    header = _header(fields, rows, len(checksums))
     with opened(path, "xb") as file:
-        starts = _starts(planes, rows, len(header) + checksums.nbytes)
+        starts = _starts(fields, rows, len(header) + checksums.nbytes)
         for index, (sums, block) in enumerate(zip(checksums, blocks, strict=True)):
-            for column, plane in enumerate(planes):
-                data = bytes_of(block[plane.name])
-                file.seek(starts[column] + index * block_rows * plane.row_bytes)
+            for column, field in enumerate(fields):
+                data = bytes_of(block[field.name])
+                file.seek(starts[column] + index * block_rows * field.row_bytes)
                 file.write(data)
                 sums[column] = zlib.crc32(data)
         prefix = header + checksums.tobytes()
@@ -134,49 +134,49 @@ def write_part(
 def read_part(
     folder: Path,
     part: Part,
-    planes: Sequence[Plane],
+    fields: Sequence[Field],
     blocks: Iterable[int],
     names: Sequence[str] | None = None,
 ) -> Iterator[Records]:
-    """Each block after its check. Planes that are not named are not read."""
+    """Each block after its check. Fields that are not named are not read."""
     path = folder / part.file
     with opened(path, "rb") as file:
         check_size(path, file, part.bytes)
-        prefix = file.read(part.bytes - part.rows * sum(plane.row_bytes for plane in planes))
+        prefix = file.read(part.bytes - part.rows * sum(field.row_bytes for field in fields))
         if zlib.crc32(prefix) != part.crc32:
             raise damaged(path, "is damaged: its header does not match its checksum")
-        count = part.blocks * len(planes)
+        count = part.blocks * len(fields)
         checksums = np.frombuffer(prefix, "<i8", count, len(prefix) - 8 * count)
-        starts = _starts(planes, part.rows, len(prefix))
+        starts = _starts(fields, part.rows, len(prefix))
         for block in blocks:
             records, first = {}, block * part.block_rows
-            for column, plane in enumerate(planes):
-                if names is None or plane.name in names:
-                    records[plane.name] = plane.empty(part.rows_in(block))
-                    data = bytes_of(records[plane.name])
-                    file.seek(starts[column] + first * plane.row_bytes)
+            for column, field in enumerate(fields):
+                if names is None or field.name in names:
+                    records[field.name] = field.empty(part.rows_in(block))
+                    data = bytes_of(records[field.name])
+                    file.seek(starts[column] + first * field.row_bytes)
                     whole = file.readinto(data) == len(data)  # type: ignore[attr-defined]
-                    if not whole or zlib.crc32(data) != checksums[block * len(planes) + column]:
-                        where = f"{plane.name!r} from row {first:,} on"
+                    if not whole or zlib.crc32(data) != checksums[block * len(fields) + column]:
+                        where = f"{field.name!r} from row {first:,} on"
                         raise damaged(path, f"is damaged: {where} does not match its checksum")
             yield records
 
 
-def _starts(planes: Sequence[Plane], rows: int, first: int) -> list[int]:
-    """Where each plane begins, and where the last one ends."""
+def _starts(fields: Sequence[Field], rows: int, first: int) -> list[int]:
+    """Where each field begins, and where the last one ends."""
     starts = [first]
-    for plane in planes:
-        starts.append(starts[-1] + rows * plane.row_bytes)
+    for field in fields:
+        starts.append(starts[-1] + rows * field.row_bytes)
     return starts
 
 
-def _header(planes: Sequence[Plane], rows: int, blocks: int) -> bytes:
-    starts = _starts(planes, rows, 8 * blocks * len(planes))
-    shape = [blocks, len(planes)]
+def _header(fields: Sequence[Field], rows: int, blocks: int) -> bytes:
+    starts = _starts(fields, rows, 8 * blocks * len(fields))
+    shape = [blocks, len(fields)]
     entries = {"crc32": {"dtype": "I64", "shape": shape, "data_offsets": [0, starts[0]]}}
-    for column, plane in enumerate(planes):
-        shape, offsets = [rows, *plane.shape], starts[column : column + 2]
-        entries[plane.name] = {"dtype": plane.dtype, "shape": shape, "data_offsets": offsets}
+    for column, field in enumerate(fields):
+        shape, offsets = [rows, *field.shape], starts[column : column + 2]
+        entries[field.name] = {"dtype": field.dtype, "shape": shape, "data_offsets": offsets}
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text

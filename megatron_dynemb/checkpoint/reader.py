@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from megatron_dynemb.checkpoint import manifest
-from megatron_dynemb.checkpoint.parts import Part, Plane, damaged, opened, read_part
+from megatron_dynemb.checkpoint.parts import Field, Part, damaged, opened, read_part
 from megatron_dynemb.errors import TableError, table_error
-from megatron_dynemb.parallel.saved_table import SECTIONS, Records, SavedTable
+from megatron_dynemb.records.saved_table import SECTIONS, SavedTable
+from megatron_dynemb.store import Records
 
 MEGATRON_SUBFOLDER = "tables"
 """Where the tables are within the folder of one of Megatron's iterations."""
@@ -20,9 +21,9 @@ _FILE_NAME = re.compile(r"\w[\w.-]*")
 
 @dataclass(frozen=True)
 class Section:
-    """Records with the same planes, in files."""
+    """Records with the same fields, in files."""
 
-    planes: tuple[Plane, ...] = ()
+    fields: tuple[Field, ...] = ()
     parts: tuple[Part, ...] = ()
 
     @property
@@ -30,20 +31,20 @@ class Section:
         return sum(part.rows for part in self.parts)
 
     def to_json(self) -> dict[str, Any]:
-        planes, parts = [p._asdict() for p in self.planes], [p._asdict() for p in self.parts]
-        return {"planes": planes, "parts": parts}
+        fields, parts = [p._asdict() for p in self.fields], [p._asdict() for p in self.parts]
+        return {"planes": fields, "parts": parts}
 
     @classmethod
-    def parse(cls, fields: dict[str, Any]) -> Self:
-        planes = tuple(Plane(p["name"], p["dtype"], tuple(p["shape"])) for p in fields["planes"])
-        parts = tuple(Part(**part) for part in fields["parts"])
-        row_bytes = sum(plane.row_bytes for plane in planes)
+    def parse(cls, entry: dict[str, Any]) -> Self:
+        fields = tuple(Field(p["name"], p["dtype"], tuple(p["shape"])) for p in entry["planes"])
+        parts = tuple(Part(**part) for part in entry["parts"])
+        row_bytes = sum(field.row_bytes for field in fields)
         for part in parts:
             if not _FILE_NAME.fullmatch(part.file) or part.rows < 0 or part.block_rows < 1:
                 raise ValueError(f"no file can be {part}")
-            if part.rows * row_bytes + 8 * part.blocks * len(planes) >= part.bytes:
+            if part.rows * row_bytes + 8 * part.blocks * len(fields) >= part.bytes:
                 raise ValueError(f"the rows do not fit in {part}")
-        return cls(planes, parts)
+        return cls(fields, parts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,21 +65,21 @@ class StoredTable:
         return sum(part.bytes for section in self.sections.values() for part in section.parts)
 
     def batches(
-        self, section: str = "rows", planes: Sequence[str] | None = None
+        self, section: str = "rows", fields: Sequence[str] | None = None
     ) -> Iterator[Records]:
         """All records, each key once and in no order, in verified batches of a few megabytes."""
         stored = self.sections[section]
         for part in stored.parts:
-            yield from read_part(self.folder, part, stored.planes, range(part.blocks), planes)
+            yield from read_part(self.folder, part, stored.fields, range(part.blocks), fields)
 
     def to_json(self) -> dict[str, Any]:
         sections = {name: section.to_json() for name, section in self.sections.items()}
         return {"table": asdict(self.saved), "sections": sections}
 
     @classmethod
-    def parse(cls, fields: dict[str, Any], folder: Path) -> Self:
-        sections = {name: Section.parse(fields["sections"][name]) for name in SECTIONS}
-        return cls(saved=SavedTable.parse(fields["table"]), sections=sections, folder=folder)
+    def parse(cls, entry: dict[str, Any], folder: Path) -> Self:
+        sections = {name: Section.parse(entry["sections"][name]) for name in SECTIONS}
+        return cls(saved=SavedTable.parse(entry["table"]), sections=sections, folder=folder)
 
 
 class Checkpoint:

@@ -3,19 +3,9 @@
 import math
 from typing import Any
 
-from megatron_dynemb.checkpoint.export_format import Export
+from megatron_dynemb.checkpoint.exports.export_format import Export
 from megatron_dynemb.checkpoint.parts import DTYPES, read_part
 from megatron_dynemb.checkpoint.reader import Checkpoint, StoredTable
-
-
-def in_words(option: Any) -> str:
-    """An option of a manifest, about as it is written in Python."""
-    if not isinstance(option, dict):
-        return repr(option)
-    if "torch" in option:
-        return f"torch.{option['torch']}"
-    fields = ", ".join(f"{k}={in_words(v)}" for k, v in option.items() if k != "kind")
-    return f"{option.get('kind', '')}({fields})"
 
 
 def summarize(checkpoint: Checkpoint, samples: int, *, verify: bool) -> dict[str, Any]:
@@ -26,7 +16,7 @@ def summarize(checkpoint: Checkpoint, samples: int, *, verify: bool) -> dict[str
         for section in table.sections.values():
             for part in section.parts:
                 blocks = range(part.blocks if verify else 0)
-                for _ in read_part(table.folder, part, section.planes, blocks):
+                for _ in read_part(table.folder, part, section.fields, blocks):
                     pass
     return {
         "path": str(checkpoint.path),
@@ -43,7 +33,7 @@ def _describe(table: StoredTable, ranks: int, samples: int) -> dict[str, Any]:
     saved, rows = table.saved, table.sections["rows"]
     # One process cuts a table into files by size; several write one file each.
     shares = [part.rows for part in rows.parts] if ranks > 1 else [table.rows]
-    dtypes = {plane.name: str(DTYPES[plane.dtype]).removeprefix("torch.") for plane in rows.planes}
+    dtypes = {field.name: str(DTYPES[field.dtype]).removeprefix("torch.") for field in rows.fields}
     optimizer = saved.optimizer
     return {
         "name": saved.name,
@@ -64,9 +54,9 @@ def _describe(table: StoredTable, ranks: int, samples: int) -> dict[str, Any]:
 
 def _samples(table: StoredTable, count: int) -> list[dict[str, Any]]:
     samples: list[dict[str, Any]] = []
-    batches = table.batches(planes=["keys", "weights", "scores"])
+    batches = table.batches(fields=["keys", "weights", "scores"])
     while len(samples) < count and (records := next(batches, None)):
-        first = {name: plane[: count - len(samples)].tolist() for name, plane in records.items()}
+        first = {name: field[: count - len(samples)].tolist() for name, field in records.items()}
         for at, (key, row) in enumerate(zip(first["keys"], first["weights"], strict=True)):
             values = [value if math.isfinite(value) else str(value) for value in row]  # for JSON
             score = first["scores"][at] if "scores" in first else None

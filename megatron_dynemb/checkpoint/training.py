@@ -9,17 +9,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from megatron_dynemb.checkpoint import job
 from megatron_dynemb.checkpoint.loading import Load
 from megatron_dynemb.checkpoint.parts import bytes_of
 from megatron_dynemb.checkpoint.reader import Checkpoint
 from megatron_dynemb.checkpoint.saving import Groups, save_tables
 from megatron_dynemb.checkpoint.trees import read_tree, write_tree
+from megatron_dynemb.comm import job
 from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.nn.model import Model, states_of
 from megatron_dynemb.nn.optimizer import TableOptimizer
-from megatron_dynemb.nn.state_dicts import without_any_table
-from megatron_dynemb.parallel.sharded_table import ShardedTable
+from megatron_dynemb.records.state_dicts import without_any_table
+from megatron_dynemb.table.sharded_table import ShardedTable
 
 
 def save(
@@ -42,10 +42,10 @@ def save(
         extra: Rank 0's is what `load` returns: tensors, numbers and strings, in lists and dicts.
         dense: False leaves out the model's dense parameters and buffers.
     """
-    what = "de.save"
-    tables, groups, others = job.each(what, lambda: sort_out(model, optimizer, path))
+    label = "de.save"
+    tables, groups, others = job.each(label, lambda: split_arguments(model, optimizer, path))
     if dense:
-        digests = job.gather(what, lambda: _digest(model))
+        digests = job.gather(label, lambda: _digest(model))
         for rank in (rank for rank, digest in enumerate(digests) if digest != digests[0]):
             raise TableError(
                 f"ranks 0 and {rank} have different dense parameters, and de.save keeps one copy. "
@@ -53,13 +53,13 @@ def save(
             )
 
     def write(data: Path) -> dict[str, Any]:
-        entries = write_companions(data, others, extra)
+        entries = write_other_states(data, others, extra)
         if dense:
             weights = [(state, getattr(state, "_metadata", {})) for state in _dense_states(model)]
             entries |= write_tree(data, "dense", weights)
         return entries
 
-    save_tables(Path(path), tables, groups, lambda data: job.first(what, lambda: write(data)))
+    save_tables(Path(path), tables, groups, lambda data: job.first(label, lambda: write(data)))
 
 
 def load(
@@ -81,12 +81,14 @@ def load(
         allow_missing: The names of tables that stay as they are if the checkpoint lacks them.
         dense: False leaves the model's dense parameters and buffers as they are.
     """
-    what = "de.load"
-    tables, groups, others = job.each(what, lambda: sort_out(model, optimizer, path, allow_missing))
+    label = "de.load"
+    tables, groups, others = job.each(
+        label, lambda: split_arguments(model, optimizer, path, allow_missing)
+    )
     checkpoint = open_together(path)
-    weights = job.each(what, lambda: _read_dense(checkpoint, model) if dense else [])
-    states, extra = job.each(what, lambda: read_companions(checkpoint, others))
-    verified = Load(checkpoint, tables, groups, allow_missing)
+    weights = job.each(label, lambda: _read_dense(checkpoint, model) if dense else [])
+    states, extra = job.each(label, lambda: read_other_states(checkpoint, others))
+    verified = Load(checkpoint, tables, groups, allow_missing).verify()
 
     def load_dense() -> None:
         for other, state in zip(others, states, strict=True):
@@ -95,12 +97,12 @@ def load(
             for module, state in zip(_unwrapped(model), weights, strict=False):
                 module.load_state_dict(state)
 
-    job.each(what, load_dense)
+    job.each(label, load_dense)
     verified.apply()
     return extra
 
 
-def sort_out(
+def split_arguments(
     model: Model, optimizer: Any, path: Any, allow_missing: Any = ()
 ) -> tuple[list[ShardedTable], Groups, list[Any]]:
     """The model's tables, the groups of those whose optimizer is given, and the other objects."""
@@ -135,19 +137,19 @@ def as_list(optimizer: Any) -> list[Any]:
 
 def open_together(path: str | os.PathLike[str]) -> Checkpoint:
     """Collective over all ranks, which must all find the same save."""
-    what = "opening a checkpoint"
-    checkpoint = job.each(what, lambda: Checkpoint(path))
-    if len(set(job.gather(what, lambda: checkpoint.folder.name))) > 1:
+    label = "opening a checkpoint"
+    checkpoint = job.each(label, lambda: Checkpoint(path))
+    if len(set(job.gather(label, lambda: checkpoint.folder.name))) > 1:
         raise TableError(f"ranks find different checkpoints, of which one is at {str(path)!r}")
     return checkpoint
 
 
-def write_companions(data: Path, others: Sequence[Any], extra: Any) -> dict[str, Any]:
+def write_other_states(data: Path, others: Sequence[Any], extra: Any) -> dict[str, Any]:
     states = [(type(other).__name__, other.state_dict()) for other in others]
     return write_tree(data, "optimizers", states) | write_tree(data, "extra", extra)
 
 
-def read_companions(checkpoint: Checkpoint, others: Sequence[Any]) -> tuple[list[Any], Any]:
+def read_other_states(checkpoint: Checkpoint, others: Sequence[Any]) -> tuple[list[Any], Any]:
     """A state for each of the optimizers and schedulers, and the `extra`."""
     saved = (read_tree(checkpoint, "optimizers") or []) if others else []
     found, given = [kind for kind, _ in saved], [type(other).__name__ for other in others]

@@ -12,19 +12,19 @@ import torch
 from torch import Tensor, nn
 
 from megatron_dynemb.checkpoint.manifest import MANIFEST
-from megatron_dynemb.checkpoint.parts import bytes_of, damaged, planes_of, read_part, write_part
+from megatron_dynemb.checkpoint.parts import bytes_of, damaged, fields_of, read_part, write_part
 from megatron_dynemb.checkpoint.reader import Checkpoint, Section
 from megatron_dynemb.errors import TableError
 
 
 def write_tree(data: Path, name: str, tree: Any) -> dict[str, Any]:
-    """Writes a file of one row, with a plane for each tensor. Returns its manifest entry."""
+    """Writes a file of one row, with a field for each tensor. Returns its manifest entry."""
     tensors: dict[str, Tensor] = {}
     text = json.dumps(_encode(tree, name, tensors)).encode()
     tensors["tree"] = torch.frombuffer(bytearray(text), dtype=torch.uint8)[None]
-    planes = planes_of(tensors)
-    part = write_part(data / f"{name}.safetensors", planes, 1, 1, [tensors])
-    return {name: Section(planes, (part,)).to_json()}
+    fields = fields_of(tensors)
+    part = write_part(data / f"{name}.safetensors", fields, 1, 1, [tensors])
+    return {name: Section(fields, (part,)).to_json()}
 
 
 def read_tree(checkpoint: Checkpoint, name: str) -> Any:
@@ -33,7 +33,7 @@ def read_tree(checkpoint: Checkpoint, name: str) -> Any:
         return None
     try:
         section = Section.parse(checkpoint.content[name])
-        (tensors,) = read_part(checkpoint.folder, section.parts[0], section.planes, [0])
+        (tensors,) = read_part(checkpoint.folder, section.parts[0], section.fields, [0])
         return _decode(json.loads(bytes_of(tensors["tree"]).tobytes()), tensors)
     except (LookupError, TypeError, ValueError) as error:
         raise damaged(checkpoint.path / MANIFEST, f"is malformed: {error!r}") from None

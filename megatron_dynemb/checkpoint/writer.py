@@ -10,17 +10,18 @@ import numpy as np
 import torch
 
 from megatron_dynemb.checkpoint import manifest
-from megatron_dynemb.checkpoint.parts import Part, Plane, planes_of, write_part
+from megatron_dynemb.checkpoint.parts import Field, Part, fields_of, write_part
 from megatron_dynemb.checkpoint.reader import Section, StoredTable
 from megatron_dynemb.errors import table_error
-from megatron_dynemb.parallel.saved_table import SECTIONS, Records, SavedTable, check_records
+from megatron_dynemb.records.saved_table import SECTIONS, SavedTable, check_records
+from megatron_dynemb.store import Records
 
 BLOCK_BYTES = 2 << 20
 _BLOCKS_IN_A_PART = 32
 
 
-def block_rows_of(planes: Sequence[Plane]) -> int:
-    return max(BLOCK_BYTES // sum(plane.row_bytes for plane in planes), 1)
+def block_rows_of(fields: Sequence[Field]) -> int:
+    return max(BLOCK_BYTES // sum(field.row_bytes for field in fields), 1)
 
 
 def part_name(table: int, section: str, part: int) -> str:
@@ -69,24 +70,24 @@ class Writer:
             manifest.abandon(self._data)
 
     def _write(self, saved: SavedTable, section: str, batches: Iterable[Records]) -> Section:
-        planes: tuple[Plane, ...] = ()
+        fields: tuple[Field, ...] = ()
         parts: list[Part] = []
         keys = bytearray()
         for records in _regrouped(saved, section, batches):
-            planes = planes_of(records)
-            rows, size = len(records["keys"]), block_rows_of(planes)
+            fields = fields_of(records)
+            rows, size = len(records["keys"]), block_rows_of(fields)
             keys += records["keys"].numpy().tobytes()
             blocks = (
-                {name: plane[begin : begin + size] for name, plane in records.items()}
+                {name: field[begin : begin + size] for name, field in records.items()}
                 for begin in range(0, rows, size)
             )
             path = self._data / part_name(len(self._tables), section, len(parts))
-            parts.append(write_part(path, planes, rows, size, blocks))
+            parts.append(write_part(path, fields, rows, size, blocks))
         ordered = np.frombuffer(keys, np.int64)
         ordered.sort()
         for key in ordered[1:][ordered[1:] == ordered[:-1]][:1]:
             raise table_error(saved.name, f"key {key} is among its {section} more than once")
-        return Section(planes, tuple(parts))
+        return Section(fields, tuple(parts))
 
 
 def _regrouped(saved: SavedTable, section: str, batches: Iterable[Records]) -> Iterator[Records]:
@@ -95,19 +96,19 @@ def _regrouped(saved: SavedTable, section: str, batches: Iterable[Records]) -> I
     filled = 0
     for batch in batches:
         check_records(saved, section, batch)
-        planes = planes_of(batch)
-        size = block_rows_of(planes) * _BLOCKS_IN_A_PART
-        buffer = buffer or {plane.name: plane.empty(size) for plane in planes}
-        if planes != planes_of(buffer):
+        fields = fields_of(batch)
+        size = block_rows_of(fields) * _BLOCKS_IN_A_PART
+        buffer = buffer or {field.name: field.empty(size) for field in fields}
+        if fields != fields_of(buffer):
             raise table_error(saved.name, f"the batches of its {section} differ in their planes")
         begin, total = 0, len(batch["keys"])
         while begin < total:
             count = min(size - filled, total - begin)
             with torch.no_grad():
-                for name, plane in batch.items():
-                    buffer[name][filled : filled + count] = plane[begin : begin + count]
+                for name, field in batch.items():
+                    buffer[name][filled : filled + count] = field[begin : begin + count]
             begin, filled = begin + count, (filled + count) % size
             if not filled:
                 yield buffer
     if filled:
-        yield {name: plane[:filled] for name, plane in buffer.items()}
+        yield {name: field[:filled] for name, field in buffer.items()}

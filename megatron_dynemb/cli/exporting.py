@@ -43,7 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
     import torch
 
-    from megatron_dynemb.checkpoint import dump_export, export_format
+    from megatron_dynemb.checkpoint.dynamicemb.exporting import export_dump
+    from megatron_dynemb.checkpoint.exports import export_format
     from megatron_dynemb.checkpoint.reader import Checkpoint
 
     checkpoint, target = Checkpoint(arguments.source), Path(arguments.target)
@@ -59,11 +60,11 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.format == "safetensors":
         export_format.export_checkpoint(tables, checkpoint.ranks, target, dtype)
     elif arguments.format == "parquet":
-        from megatron_dynemb.checkpoint.parquet import write_parquet
+        from megatron_dynemb.checkpoint.exports.parquet import write_parquet
 
         write_parquet(tables, target, dtype or torch.float32)
     else:
-        dump_export.export_dump(tables, target, arguments.module)
+        export_dump(tables, target, arguments.module)
     for table in tables:
         print(f"table {table.saved.name!r}: {table.rows:,} rows")
     return 0

@@ -23,7 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if not arguments.target:
         raise CommandError("the name of the folder is empty", status=2)
-    from megatron_dynemb.checkpoint import dump_files, dump_import
+    from megatron_dynemb.checkpoint.dynamicemb import dump_files
+    from megatron_dynemb.checkpoint.dynamicemb.importing import import_dump
 
     found = dump_files.find_tables(Path(arguments.source))
     names = sorted({*(arguments.table or found)})
@@ -33,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
                 f"the dump has no table {name!r}, only {', '.join(map(repr, sorted(found)))}"
             )
     dumped = [dump_files.open_table(name, found[name]) for name in names]
-    for table in dump_import.import_dump(dumped, Path(arguments.target), arguments.score_column):
+    for table in import_dump(dumped, Path(arguments.target), arguments.score_column):
         saved = table.saved
         facts = [f"{table.rows:,} rows of dim {saved.dim}"]
         if saved.optimizer is None:

@@ -48,7 +48,7 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
 
 
 def _facts(table: dict[str, Any], *, is_delta: bool) -> Iterator[tuple[str, str]]:
-    from megatron_dynemb.checkpoint.summary import in_words
+    from megatron_dynemb.records.saved_table import option_in_words
 
     shape = f"{table['rows']:,} x {table['dim']} {table['dtype'] or ''}"
     yield "changed" if is_delta else "rows", shape.rstrip()
@@ -62,7 +62,7 @@ def _facts(table: dict[str, Any], *, is_delta: bool) -> Iterator[tuple[str, str]
         yield "optimizer", f"{optimizer['kind']}, after {optimizer['steps']:,} steps"
     for name in ("capacity", "eviction", "admission"):
         if (option := table["options"].get(name)) is not None:
-            yield name, in_words(option)
+            yield name, option_in_words(option)
     if table["counted_keys"]:
         yield "counting", f"{table['counted_keys']:,} keys that are not admitted yet"
     if table["tokens"]:

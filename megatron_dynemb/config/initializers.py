@@ -1,4 +1,4 @@
-"""The distributions of a key's first row."""
+"""The distributions of a key's initial value."""
 
 import math
 from dataclasses import dataclass

@@ -2,8 +2,8 @@
 
 import functools
 import importlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, TypeVarTuple, cast
 
 import torch
 
@@ -11,17 +11,26 @@ from megatron_dynemb.errors import table_error
 
 try:
     # After torch, so that both use one OpenMP runtime and one pool of threads.
-    native: Any = importlib.import_module("megatron_dynemb.kernels._native")
+    import megatron_dynemb.kernels._native as native
 except ImportError as error:
     raise ImportError(
         f"megatron-dynemb's compiled kernels did not load ({error}). Build them for this Python "
         "with `pip install .` or `make setup` in the checkout; it needs a C++17 compiler."
     ) from error
 
+Arguments = TypeVarTuple("Arguments")
+Result = TypeVar("Result")
+
 HOST = torch.device("cpu")
 
-AllToAll: Any = native.AllToAll
-"""Of csrc/cpu/rings.h."""
+AllToAll = native.AllToAll
+"""One all-to-all through the rings of csrc/cpu/rings.h."""
+
+PagesView = native.Pages
+"""`Pages` of csrc/common/shard.h."""
+
+address = cast("Callable[[torch.Tensor], native.Address]", torch.Tensor.data_ptr)
+NULL = cast("native.Address", 0)
 
 ACCELERATORS: dict[str, Any] = {}
 """The compiled kernels for each type of device but the CPU. CUDA's load at their first use."""
@@ -48,7 +57,7 @@ class SetView(native.WorkingSet):
 
 
 def missing_kernels(device: torch.device) -> str | None:
-    """Why no table can be on that device, if none can."""
+    """Returns why no table can be on that device, or None if one can."""
     if device.type == "cpu" or device.type in ACCELERATORS:
         return None
     if device.type != "cuda":
@@ -62,7 +71,7 @@ def missing_kernels(device: torch.device) -> str | None:
 
 @functools.cache
 def canonical(device: torch.device) -> torch.device:
-    """One object for each device, so that many tables' devices compare quickly."""
+    """Returns one object for each device, so that devices can be compared with `is`."""
     return HOST if device.type == "cpu" else device
 
 
@@ -79,10 +88,12 @@ def device_of(views: Sequence[ShardView | SetView]) -> torch.device:
     return device
 
 
-def run(device: torch.device, kernel: str, *arguments: Any) -> Any:
-    """On the CPU a kernel uses torch's threads, and on a GPU its current stream and allocator."""
+def run(
+    device: torch.device, kernel: Callable[[*Arguments, int], Result], *arguments: *Arguments
+) -> Result:
+    """Runs a CPU kernel on torch's threads, or its twin on a GPU's current stream and allocator."""
     if device == HOST:
-        return getattr(native, kernel)(*arguments, torch.get_num_threads())
+        return kernel(*arguments, torch.get_num_threads())
     kernels, runtime = ACCELERATORS[device.type], torch.get_device_module(device)
     scratch: list[torch.Tensor] = []  # once freed, it goes only to later work of the same stream
 
@@ -92,7 +103,8 @@ def run(device: torch.device, kernel: str, *arguments: Any) -> Any:
 
     with runtime.device(device):
         stream = runtime.current_stream(device).cuda_stream
-        return getattr(kernels, kernel)(*arguments, kernels.Context(device.index, stream, allocate))
+        twin = getattr(kernels, kernel.__name__)
+        return twin(*arguments, kernels.Context(device.index, stream, allocate))
 
 
 def instruction_sets() -> list[str]:

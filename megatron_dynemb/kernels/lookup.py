@@ -1,29 +1,42 @@
-"""Kernels for the forward and backward of a lookup."""
+"""Kernels of a lookup: ids to slots, rows to and from messages, slots to outputs, and backward."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_dynemb.kernels.library import HOST, SetView, device_of, empty, native, run
+from megatron_dynemb.kernels.library import (
+    HOST,
+    NULL,
+    SetView,
+    ShardView,
+    address,
+    device_of,
+    empty,
+    native,
+    run,
+)
+
+Counts = TypeVar("Counts", Tensor, np.ndarray)
 
 _POOLING = {pooling.name: pooling.value for pooling in native.Pooling}
 
 
 class Routes(NamedTuple):
-    """The slots whose rows other ranks own, by rank and table."""
+    """The new slots whose rows other ranks own, sorted by rank and table."""
 
     counts_WT: Tensor
-    order: Tensor
+    slots: Tensor
     keys: Tensor
 
 
-class Claim(NamedTuple):
+class DedupResult(NamedTuple):
     """All that the host must know to go on with a lookup."""
 
     bad_offset: tuple[int, int] | None  # the first one's feature and position
-    copies: list[int]  # for each set, how many rows `initialise` must write
+    copies: list[int]  # for each set, how many rows `copy_local_rows` must write
     borrowed: list[int]  # for each set, the last slot of its parent that it uses, or -1
     routes: Routes | None  # with several ranks
 
@@ -44,7 +57,8 @@ class Feature(Protocol):
 class Features:
     """The features of one lookup, each with its working set. Each kernel runs once for all.
 
-    The caller keeps ids and offsets alive until `claim`, weights and scores for longer.
+    The caller keeps ids and offsets alive until `dedup_and_route`, and weights and scores until
+    backward.
     """
 
     def __init__(self, features: Sequence[Feature], sets: Sequence[SetView]) -> None:
@@ -55,57 +69,88 @@ class Features:
             add(
                 working_set,
                 _POOLING[f.pooling],
-                f.ids.data_ptr(),
+                address(f.ids),
                 f.ids.numel(),
-                0 if offsets is None else offsets.data_ptr(),
+                NULL if offsets is None else address(offsets),
                 0 if offsets is None else offsets.numel(),
                 f.num_bags,
-                0 if f.weights is None else f.weights.data_ptr(),
+                NULL if f.weights is None else address(f.weights),
                 f.padding is not None,
                 f.padding or 0,
                 f.counted,
-                0 if f.scores is None else f.scores.data_ptr(),
+                NULL if f.scores is None else address(f.scores),
             )
 
     def find_bad_offset(self, sets: list[SetView]) -> tuple[int, int] | None:
         """The feature and the position of the first offset that is out of order or range."""
-        found = run(device_of(sets), "check_offsets", self._native)
+        found = run(device_of(sets), native.check_offsets, self._native)
         return None if found[0] < 0 else found
 
-    def claim(
-        self, sets: list[SetView], parents: list[SetView], locating: bool, world: int, most: int
-    ) -> Claim:
-        """Gives the ids slots, and finds where the rows of new slots are, unless an offset is bad.
+    def dedup_and_route(
+        self, sets: list[SetView], parents: list[SetView], locating: bool, world: int, max_keys: int
+    ) -> DedupResult:
+        """Gives each distinct id a slot, and finds the owner or the row of each new slot.
 
-        On a GPU, this is the one time that a lookup waits. It routes at `most` that many keys.
+        On a GPU, this is the one time that a lookup waits.
         """
         self._device = device = device_of(sets)
         self._slots = empty(native.scratch_size(self._native), torch.int32, device)
-        arguments = self._native, self._slots.data_ptr(), sets, parents, locating, world
+        arguments = self._native, address(self._slots), sets, parents, locating, world
         if world == 1:
-            routes, found = None, run(device, "claim", *arguments, 0, 0, 0)
+            routes, found = None, run(device, native.dedup_and_route, *arguments, NULL, NULL, NULL)
         else:
             counts_WT = empty((world, len(sets)), torch.int64, HOST)
-            order, keys = empty(most, torch.int32, device), empty(most, torch.int64, device)
-            addresses = (tensor.data_ptr() for tensor in (counts_WT, order, keys))
-            found = run(device, "claim", *arguments, *addresses)
-            routes = Routes(counts_WT, order, keys[: int(counts_WT.numpy().sum())])
+            slots, keys = empty(max_keys, torch.int32, device), empty(max_keys, torch.int64, device)
+            outputs = address(counts_WT), address(slots), address(keys)
+            found = run(device, native.dedup_and_route, *arguments, *outputs)
+            routes = Routes(counts_WT, slots, keys[: int(counts_WT.numpy().sum())])
         bad = found.bad_offset
-        return Claim(None if bad[0] < 0 else bad, found.copies, found.borrowed, routes)
+        return DedupResult(None if bad[0] < 0 else bad, found.copies, found.borrowed, routes)
 
     def last_slot(self, feature: int) -> int:
         return self._native.last_slot(feature)
 
     def pool(self, outputs: Sequence[Tensor]) -> None:
-        run(self._device, "pool", self._native, [*map(Tensor.data_ptr, outputs)])
+        run(self._device, native.pool, self._native, [*map(address, outputs)])
 
     def accumulate(self, grads: Sequence[Tensor | None], targets: Sequence[SetView]) -> None:
-        addresses = [0 if grad is None else grad.data_ptr() for grad in grads]
-        run(self._device, "accumulate", self._native, addresses, targets)
+        addresses = [NULL if grad is None else address(grad) for grad in grads]
+        run(self._device, native.accumulate, self._native, addresses, targets)
 
     def weight_gradients(self, feature: int, grad: Tensor, num_ids: int) -> Tensor:
         out = grad.new_zeros(num_ids)
-        run(
-            self._device, "weight_gradients", self._native, feature, grad.data_ptr(), out.data_ptr()
-        )
+        arguments = self._native, feature, address(grad), address(out)
+        run(self._device, native.weight_gradients, *arguments)
         return out
+
+
+def rebuild_slot_map(working_set: SetView) -> None:
+    run(working_set.device, native.rebuild_slot_map, working_set)
+
+
+def segment_starts(counts_WT: Counts) -> Counts:
+    """Where each segment of a message starts."""
+    return counts_WT.reshape(-1).cumsum(0).reshape(counts_WT.shape) - counts_WT
+
+
+def copy_local_rows(
+    sets: list[SetView], copies: list[int], evaluating: bool, buffer: Tensor
+) -> None:
+    """Fills the buffer with initial values and rows of the host tier, and points slots at them."""
+    run(buffer.device, native.copy_local_rows, sets, copies, evaluating, address(buffer))
+
+
+def serve_rows(
+    shards: list[ShardView], evaluating: bool, counts_WT: Tensor, keys: Tensor, rows: Tensor
+) -> None:
+    """Writes each key's stored row or initial value into the message `rows`."""
+    request = counts_WT.shape[0], address(counts_WT), address(keys)
+    run(device_of(shards), native.serve_rows, shards, evaluating, *request, address(rows))
+
+
+def point_at_rows(
+    sets: list[SetView], starts_WT: Tensor, counts_WT: Tensor, slots: Tensor, rows: Tensor
+) -> None:
+    """Points the slots at their rows in a message. `starts_WT` counts in 4-byte words."""
+    segments = counts_WT.shape[0], address(starts_WT), address(counts_WT)
+    run(rows.device, native.point_at_rows, sets, *segments, address(slots), address(rows))

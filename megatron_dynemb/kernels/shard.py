@@ -1,14 +1,13 @@
 """Kernels that reach one shard by key."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from megatron_dynemb.kernels.library import ShardView, empty, native, run
+from megatron_dynemb.config.initializers import Curve
+from megatron_dynemb.kernels.library import PagesView, ShardView, address, empty, native, run
 
-BUCKET_LANES: int = native.BUCKET_LANES
-BUCKET_BYTES: int = native.BUCKET_BYTES
+BUCKET_LANES = native.BUCKET_LANES
+BUCKET_BYTES = native.BUCKET_BYTES
 
 
 def new_view(
@@ -17,7 +16,7 @@ def new_view(
     dim: int,
     dtype: torch.dtype,
     seed: int,
-    curve: tuple[float, ...],
+    curve: Curve,
 ) -> ShardView:
     view = ShardView()
     view.name, view.device = name, device
@@ -26,72 +25,72 @@ def new_view(
     return view
 
 
-def set_spread(shard: ShardView, rank: int, first: int, count: int, by_columns: bool) -> None:
-    shard.spread = native.Spread(rank, first, count, by_columns)
+def set_ranks(shard: ShardView, rank: int, first: int, count: int, by_columns: bool) -> None:
+    shard.shard_ranks = native.ShardRanks(rank, first, count, by_columns)
 
 
 def advise_huge_pages(memory: Tensor) -> None:
-    native.advise_huge_pages(memory.data_ptr(), memory.nbytes)
+    native.advise_huge_pages(address(memory), memory.nbytes)
 
 
 def owners(keys_N: Tensor, world: int) -> Tensor:
     """The rank that owns each key."""
     ranks_N = torch.empty_like(keys_N)
-    run(keys_N.device, "owners", keys_N.data_ptr(), len(keys_N), world, ranks_N.data_ptr())
+    run(keys_N.device, native.owners, address(keys_N), len(keys_N), world, address(ranks_N))
     return ranks_N
 
 
 def find(shard: ShardView, keys_N: Tensor) -> Tensor:
     """Each key's row number, or -1."""
     rows_N = torch.empty_like(keys_N)
-    run(shard.device, "find", shard, keys_N.data_ptr(), len(keys_N), rows_N.data_ptr())
+    run(shard.device, native.find, shard, address(keys_N), len(keys_N), address(rows_N))
     return rows_N
 
 
 def reindex(shard: ShardView) -> None:
-    run(shard.device, "reindex", shard)
+    run(shard.device, native.reindex, shard)
 
 
 def insert(shard: ShardView, keys_N: Tensor) -> Tensor:
     """Each key's row number. The weights of new rows are left for the caller to fill."""
     rows_N = torch.empty_like(keys_N)
-    run(shard.device, "insert", shard, keys_N.data_ptr(), len(keys_N), rows_N.data_ptr())
+    run(shard.device, native.insert, shard, address(keys_N), len(keys_N), address(rows_N))
     return rows_N
 
 
 def erase(shard: ShardView, keys_N: Tensor) -> None:
-    run(shard.device, "erase", shard, keys_N.data_ptr(), len(keys_N))
+    run(shard.device, native.erase, shard, address(keys_N), len(keys_N))
 
 
-def swap(shard: ShardView, rows_N: Tensor, others_N: Tensor) -> None:
+def swap_rows(shard: ShardView, rows_N: Tensor, others_N: Tensor) -> None:
     """Pairs of rows change places. No row may be named twice."""
-    run(shard.device, "swap_rows", shard, rows_N.data_ptr(), others_N.data_ptr(), len(rows_N))
+    run(shard.device, native.swap_rows, shard, address(rows_N), address(others_N), len(rows_N))
 
 
-def gather(pages: Any, rows_N: Tensor, out: Tensor) -> None:
-    run(out.device, "gather", pages, rows_N.data_ptr(), len(rows_N), out.data_ptr())
+def gather(pages: PagesView, rows_N: Tensor, out: Tensor) -> None:
+    run(out.device, native.gather, pages, address(rows_N), len(rows_N), address(out))
 
 
-def scatter(pages: Any, rows_N: Tensor, values: Tensor) -> None:
-    run(values.device, "scatter", pages, rows_N.data_ptr(), len(rows_N), values.data_ptr())
+def scatter(pages: PagesView, rows_N: Tensor, values: Tensor) -> None:
+    run(values.device, native.scatter, pages, address(rows_N), len(rows_N), address(values))
 
 
 def round_averages(shard: ShardView, keys_N: Tensor, time: int, rows_ND: Tensor) -> None:
     """Rounds float32 rows in place to the shard's 16-bit type, with noise that `time` seeds."""
-    keys, rows = keys_N.data_ptr(), rows_ND.data_ptr()
-    run(shard.device, "round_averages", shard, keys, len(keys_N), time, rows)
+    keys, rows = address(keys_N), address(rows_ND)
+    run(shard.device, native.round_averages, shard, keys, len(keys_N), time, rows)
 
 
 def set_scores(shard: ShardView, rows_N: Tensor, scores_N: Tensor) -> None:
-    run(shard.device, "set_scores", shard, rows_N.data_ptr(), scores_N.data_ptr(), len(rows_N))
+    run(shard.device, native.set_scores, shard, address(rows_N), address(scores_N), len(rows_N))
 
 
 def pop_lowest(shard: ShardView, count: int, highest_score: int) -> Tensor:
     """Up to `count` pairs of (score, key), ascending. Erase each of them, or put it back."""
     pairs_N2 = empty((count, 2), torch.int64, shard.device)
-    popped = run(shard.device, "pop_lowest", shard, count, highest_score, pairs_N2.data_ptr())
+    popped = run(shard.device, native.pop_lowest, shard, count, highest_score, address(pairs_N2))
     return pairs_N2[:popped]
 
 
 def put_back(shard: ShardView, pairs_N2: Tensor) -> None:
-    run(shard.device, "put_back", shard, pairs_N2.data_ptr(), len(pairs_N2))
+    run(shard.device, native.put_back, shard, address(pairs_N2), len(pairs_N2))

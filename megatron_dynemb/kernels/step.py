@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from megatron_dynemb.kernels.library import SetView, device_of, native, run
+from megatron_dynemb.kernels.library import NULL, SetView, address, device_of, native, run
 
 _RULES = {rule.name: rule for rule in native.Rule}
 
@@ -25,23 +25,23 @@ class Update(NamedTuple):
 
 
 def sum_squares(sets: list[SetView]) -> list[float]:
-    return run(device_of(sets), "sum_squares", sets)
+    return run(device_of(sets), native.sum_squares, sets)
 
 
 def count_zeros(sets: list[SetView]) -> list[int]:
-    return run(device_of(sets), "count_zeros", sets)
+    return run(device_of(sets), native.count_zeros, sets)
 
 
 def count_keys(sets: list[SetView]) -> tuple[list[int], list[int]]:
     """How many keys with a counted use each shard lacks, and has. It must precede `update`."""
-    return run(device_of(sets), "count_keys", sets)
+    return run(device_of(sets), native.count_keys, sets)
 
 
 def update(
     sets: list[SetView], updates: Sequence[Update], mean_squares: Sequence[Tensor | None]
 ) -> None:
     """Scales the gradient, inserts new keys and updates touched rows, in one pass."""
-    settings = [native.Update(_RULES[rule], *numbers) for rule, *numbers in updates]
+    settings = [native.Update(_RULES[each.rule], *each[1:]) for each in updates]
     for view, squares in zip(sets, mean_squares, strict=True):
-        view.mean_squares = 0 if squares is None else squares.data_ptr()
-    run(device_of(sets), "update", sets, settings)
+        view.mean_squares = NULL if squares is None else address(squares)
+    run(device_of(sets), native.update, sets, settings)

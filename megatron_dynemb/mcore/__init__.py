@@ -1,12 +1,12 @@
 """All the glue to Megatron-Core. Importing this imports Megatron."""
 
 from megatron_dynemb.mcore.attach import attach
-from megatron_dynemb.mcore.checkpointing import load, save
+from megatron_dynemb.mcore.checkpoint.streaming import load, save
 from megatron_dynemb.mcore.cpu import enable_cpu
 from megatron_dynemb.mcore.ddp import DistributedDataParallel
 from megatron_dynemb.mcore.optimizer import get_megatron_optimizer
 from megatron_dynemb.mcore.prefetching import prefetching
-from megatron_dynemb.mcore.pretraining import pretrain
+from megatron_dynemb.mcore.pretrain.loop import pretrain
 
 __all__ = [
     "DistributedDataParallel",

@@ -9,12 +9,16 @@ from megatron.core.distributed.data_parallel_base import _BaseDataParallel
 from megatron.core.utils import get_model_config
 from torch import nn
 
-from megatron_dynemb.errors import TableError, table_error
-from megatron_dynemb.mcore import checkpoint_state, compat, ddp
+from megatron_dynemb.comm import job
+from megatron_dynemb.comm.group import raise_on_all_ranks
+from megatron_dynemb.comm.process_groups import timeout_of
+from megatron_dynemb.errors import table_error
+from megatron_dynemb.mcore import compat, ddp
+from megatron_dynemb.mcore.checkpoint import sharded_state
 from megatron_dynemb.nn.model import states_of, wait_after_forward
-from megatron_dynemb.parallel import binding
-from megatron_dynemb.parallel.placement import Site
-from megatron_dynemb.parallel.sharded_table import ShardedTable
+from megatron_dynemb.table import setup
+from megatron_dynemb.table.placement import ParallelContext
+from megatron_dynemb.table.sharded_table import ShardedTable
 
 
 def attach(chunks: nn.Module | Sequence[nn.Module], pg_collection: Any = None) -> None:
@@ -40,32 +44,28 @@ def attach_checked(
     chunks = [chunks] if isinstance(chunks, nn.Module) else list(chunks)
     config = get_model_config(chunks[0])
     tp, pp, dp_cp = _groups(chunks[0], pg_collection)
-    site = Site(
+    context = ParallelContext(
         stage=pp.rank(),
         mean_scale=1.0 if config.calculate_per_token_loss else 1 / dp_cp.size(),
         tp_rank=tp.rank(),
         tp_size=tp.size(),
         tie_stages=True,
     )
-    tables: list[ShardedTable] = []
-    problem = None
-    try:
+    with raise_on_all_ranks(setup.LABEL, job.world()):
         tables = states_of(chunks)
         for table in tables:
-            _check_support(table, chunks, site, tp.size() * dp_cp.size(), pp.size())
+            _check_support(table, chunks, context, tp.size() * dp_cp.size(), pp.size())
             check(table)
-    except TableError as error:
-        problem = str(error)
-    names = binding.bind(tables, site, binding.timeout_of(dp_cp), problem)
+    names = setup.place_tables(tables, context, timeout_of(dp_cp))
     wait_after_forward(chunks)
     for table in tables:
-        table.timers = lambda: config.timers  # `pretrain` sets them later
+        table.set_timers(lambda: config.timers)  # `pretrain` sets them later
     for chunk in chunks:
         # In a job without tables, Megatron's own wrapper stays as it is.
         if isinstance(chunk, (distributed if names else ddp).DistributedDataParallel):
             ddp.extend(chunk, tables if chunk is chunks[0] else ())
     if names:
-        checkpoint_state.extend(chunks)
+        sharded_state.extend(chunks)
     return names
 
 
@@ -84,7 +84,11 @@ def _groups(chunk: nn.Module, pg_collection: Any) -> list[Any]:
 
 
 def _check_support(
-    table: ShardedTable, chunks: list[nn.Module], site: Site, stage_size: int, stages: int
+    table: ShardedTable,
+    chunks: list[nn.Module],
+    context: ParallelContext,
+    stage_size: int,
+    stages: int,
 ) -> None:
     for chunk in chunks:
         if isinstance(chunk, distributed.DistributedDataParallel):
@@ -99,6 +103,6 @@ def _check_support(
     if stage_size * stages != dist.get_world_size():
         layout = f"the model's groups cover {stage_size * stages} ranks"
         raise table_error(table.name, f"{layout}, not the job's {dist.get_world_size()}")
-    if table.bound is not None and table.bound.site != site:
+    if table.is_placed and table.placement.context != context:
         advice = "under Megatron, leave out de.shard and de.EmbeddingOptimizer"
         raise table_error(table.name, f"it is sharded for another layout; {advice}")

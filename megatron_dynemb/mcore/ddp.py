@@ -11,9 +11,9 @@ from torch import Tensor
 
 from megatron_dynemb.errors import table_error
 from megatron_dynemb.nn.table import Table
-from megatron_dynemb.parallel import gradients, step
-from megatron_dynemb.parallel.groups import by_channel, describe
-from megatron_dynemb.parallel.sharded_table import ShardedTable
+from megatron_dynemb.table.groups import by_group, label_of
+from megatron_dynemb.table.sharded_table import ShardedTable
+from megatron_dynemb.train import grad_norm, grad_sync
 
 
 class DistributedDataParallel(distributed.DistributedDataParallel):
@@ -29,7 +29,7 @@ class DistributedDataParallel(distributed.DistributedDataParallel):
     def finish_grad_sync(self, *args: Any, **kwargs: Any) -> None:
         """Collective. The sparse exchange travels while the dense reduction runs."""
         tables = self._attached_tables()
-        complete = gradients.start_finalize(tables)
+        complete = grad_sync.start_finalize(tables)
         super().finish_grad_sync(*args, **kwargs)
         complete()
         if self.ddp_config.check_for_nan_in_grad or self.ddp_config.check_for_large_grads:
@@ -39,12 +39,12 @@ class DistributedDataParallel(distributed.DistributedDataParallel):
         super().scale_gradients(scaling_factor)
         factor = float(scaling_factor)
         for table in self._attached_tables():
-            table.grad_scale *= factor
+            table.step.scale(factor)
 
     def zero_grad_buffer(self) -> None:
         super().zero_grad_buffer()
         for table in self._rank_tables or ():
-            table.discard_gradients()
+            table.step.discard_gradients()
 
     def _attached_tables(self) -> Sequence[ShardedTable]:
         if self._rank_tables is None:
@@ -60,10 +60,12 @@ class DistributedDataParallel(distributed.DistributedDataParallel):
     def _check_gradients(self, tables: Sequence[ShardedTable]) -> None:
         """Megatron's checks of a gradient bucket, on each table. All its ranks see one norm."""
         machine = get_rerun_state_machine()
-        for channel, group in by_channel(tables):
-            what = describe("gradient check", group)
-            squares = channel.sum(what, step.squared_norms(group), torch.float64)
-            for table, norm in zip(group, torch.tensor(squares, device="cpu").sqrt(), strict=True):
+        for group, members in by_group(tables):
+            label = label_of("gradient check", members)
+            squares = group.all_reduce(grad_norm.local_squares(members), torch.float64, label=label)
+            for table, norm in zip(
+                members, torch.tensor(squares, device="cpu").sqrt(), strict=True
+            ):
                 # Megatron allows this much for kernels that are not deterministic.
                 validate = partial(machine.validate_result, result=norm, tolerance=0.001)
                 where = f"in the gradient of table {table.name!r}"

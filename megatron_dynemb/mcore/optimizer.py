@@ -9,8 +9,8 @@ from megatron.core.optimizer.optimizer import ChainedOptimizer
 from torch import nn
 
 from megatron_dynemb.errors import TableError
-from megatron_dynemb.mcore import checkpoint_fallback, checkpoint_state
 from megatron_dynemb.mcore.attach import attach_checked
+from megatron_dynemb.mcore.checkpoint import sharded_state, torch_adam
 from megatron_dynemb.mcore.sparse_optimizer import SparseOptimizer, resolve_rule
 from megatron_dynemb.nn.model import tables_of
 from megatron_dynemb.nn.table import Table
@@ -34,7 +34,9 @@ def get_megatron_optimizer(
         return dense
     if type(dense) is not ChainedOptimizer:
         raise TableError(f"table {names[0]!r} cannot be stepped beside a {type(dense).__name__}")
-    return OptimizerWithTables(dense, config, tables_of(model_chunks), names)
+    optimizer = OptimizerWithTables(dense, config, tables_of(model_chunks), names)
+    optimizer._sparse.optimizer._preallocate()
+    return optimizer
 
 
 class OptimizerWithTables(ChainedOptimizer):
@@ -54,14 +56,14 @@ class OptimizerWithTables(ChainedOptimizer):
         self._sparse = SparseOptimizer([t._sharded for t in tables], config, bool(scalers))
         super().__init__([*dense.chained_optimizers, self._sparse])
         for child in dense.chained_optimizers:
-            checkpoint_fallback.make_resumable(child)
+            torch_adam.make_resumable(child)
         for child in scalers:
             # Each child updates its own scaler from this check, and may do so only once a step.
             check = child._unscale_main_grads_and_check_for_nan
             child._unscale_main_grads_and_check_for_nan = self._sparse.extend_overflow_check(check)
 
     def prepare_grads(self) -> bool:
-        self._sparse.measure(float(self.get_loss_scale()))  # before a scaler changes the scale
+        self._sparse.compute_grad_norm(float(self.get_loss_scale()))  # before a scaler changes it
         return super().prepare_grads()
 
     def step(self) -> tuple[bool, Any, Any]:
@@ -89,24 +91,24 @@ class OptimizerWithTables(ChainedOptimizer):
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The stock chain's, and one more entry with the state of this rank's rows."""
         dense = {} if self._dense.is_stub_optimizer else self._dense.state_dict(*args, **kwargs)
-        ours = {checkpoint_state.KEY: self._sparse.optimizer.state_dict()}
+        ours = {sharded_state.KEY: self._sparse.optimizer.state_dict()}
         return [*dense, ours] if isinstance(dense, list) else {**dense, **ours}
 
     def sharded_state_dict(self, *args: Any, **kwargs: Any) -> dict[Any, Any]:
         """The stock chain's, and one more entry with the tables' state. Collective."""
         stub = self._dense.is_stub_optimizer
         dense = {} if stub else self._dense.sharded_state_dict(*args, **kwargs)
-        ours = checkpoint_state.optimizer_entry(self._sparse.optimizer)
-        return {**dense, checkpoint_state.KEY: ours}
+        ours = sharded_state.optimizer_entry(self._sparse.optimizer)
+        return {**dense, sharded_state.KEY: ours}
 
     def load_state_dict(self, state_dict: Any) -> None:
         """Takes either form, before or after the model has been loaded. Collective."""
-        key, dense, ours = checkpoint_state.KEY, state_dict, None
+        key, dense, ours = sharded_state.KEY, state_dict, None
         if not isinstance(state_dict, list):
             dense, ours = {k: v for k, v in state_dict.items() if k != key}, state_dict.get(key)
         elif key in (state_dict[-1] or ()):
             dense, ours = state_dict[:-1], state_dict[-1][key]
-        checkpoint_state.load_optimizer_entry(self._sparse.optimizer, ours)
+        sharded_state.load_optimizer_entry(self._sparse.optimizer, ours)
         if not self._dense.is_stub_optimizer:
             self._dense.load_state_dict(dense)
 

@@ -42,7 +42,7 @@ def prefetching(iterator: Iterable[Batch], get_ids: Callable[[Batch], Inputs]) -
 
 def _epoch(inputs: Inputs) -> int | None:
     """Rises by one with every optimizer step."""
-    return states_of(next(iter(inputs)))[0].epoch if inputs else None
+    return states_of(next(iter(inputs)))[0].step.epoch if inputs else None
 
 
 def _prefetch(inputs: Inputs, *, next_step: bool) -> None:

@@ -12,8 +12,8 @@ from megatron_dynemb.config import SGD, Adam, OptimizerRule
 from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.mcore import compat
 from megatron_dynemb.nn.optimizer import TableOptimizer
-from megatron_dynemb.parallel import step
-from megatron_dynemb.parallel.sharded_table import ShardedTable
+from megatron_dynemb.table.sharded_table import ShardedTable
+from megatron_dynemb.train import grad_norm, update
 
 
 def resolve_rule(table: ShardedTable, config: Any) -> OptimizerRule:
@@ -36,7 +36,7 @@ def resolve_rule(table: ShardedTable, config: Any) -> OptimizerRule:
     )
 
 
-def _schedule(table: ShardedTable, config: Any) -> dict[str, Any]:
+def scheduler_settings(table: ShardedTable, config: Any) -> dict[str, Any]:
     """The keys of a parameter group that Megatron's scheduler reads."""
     group = {"max_lr": config.lr, "min_lr": config.min_lr, "wd_mult": 1.0, "lr_mult": 1.0}
     group |= {"is_expert_parallel": False, "is_decoupled_lr": False, "default_config": False}
@@ -73,7 +73,7 @@ class SparseOptimizer(compat.ProxyOptimizer):
         inner = TableOptimizer({table: resolve_rule(table, config) for table in tables}, config.lr)
         super().__init__(inner, config)
         for table, group in zip(tables, inner.param_groups, strict=False):
-            group.update(_schedule(table, config))
+            group.update(scheduler_settings(table, config))
         self.grad_stats_parallel_group = dist.group.WORLD
         self._tables, self._skips_on_overflow = tables, skips_on_overflow
         self._norm, self._clip = _proxy(counts_in_norm=True), _proxy(counts_in_norm=False)
@@ -86,11 +86,11 @@ class SparseOptimizer(compat.ProxyOptimizer):
     def get_parameters(self) -> list[nn.Parameter]:
         return [self._norm, self._clip]
 
-    def measure(self, loss_scale: float) -> None:
+    def compute_grad_norm(self, loss_scale: float) -> None:
         """Finalizes if nothing has, and takes the norm. With a loss scaler, all ranks reduce."""
         self.optimizer._finalize()
-        step.make_room(self._tables)  # if it fails, the dense parameters have not moved either
-        squares = dict(zip(self._tables, step.squared_norms(self._tables), strict=True))
+        update.reserve(self._tables)  # if it fails, the dense parameters have not moved either
+        squares = dict(zip(self._tables, grad_norm.local_squares(self._tables), strict=True))
         counted = sum(squares[t] * t.placement.norm_share for t in self.optimizer._clipped)
         self._loss_scale = loss_scale
         _gradient(self._norm).copy_(
@@ -107,18 +107,18 @@ class SparseOptimizer(compat.ProxyOptimizer):
         return self._overflowed
 
     def count_zeros(self) -> float:
-        zeros = zip(step.count_zeros(self._tables), self._tables, strict=True)
+        zeros = zip(grad_norm.count_zeros(self._tables), self._tables, strict=True)
         return self._sum_over_job(sum(count * table.placement.norm_share for count, table in zeros))
 
     def step_with_ready_grads(self) -> bool:
         clip, clipped = float(_gradient(self._clip)), set(self.optimizer._clipped)
         for table in self._tables:
-            table.grad_scale *= (clip if table in clipped else 1.0) / self._loss_scale
+            table.step.scale((clip if table in clipped else 1.0) / self._loss_scale)
         self.optimizer.step()
         return True
 
     def skip(self) -> None:
-        step.skip(self._tables)
+        update.skip(self._tables)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optimizer.zero_grad(set_to_none)
@@ -138,6 +138,14 @@ class SparseOptimizer(compat.ProxyOptimizer):
         raise TableError("call this on the optimizer that mcore.get_megatron_optimizer returned")
 
     step = state_dict = load_state_dict = sharded_state_dict = _only_through_the_chain
+
+
+def groups_of(chain: Any) -> dict[ShardedTable, dict[str, Any]]:
+    """Returns the tables that a Megatron optimizer steps, with their parameter groups."""
+    for child in getattr(chain, "chained_optimizers", ()):
+        if isinstance(child, SparseOptimizer):
+            return child.optimizer._groups_by_table()
+    return {}
 
 
 def _gradient(proxy: nn.Parameter) -> Tensor:

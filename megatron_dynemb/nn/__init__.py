@@ -1,17 +1,17 @@
 """Tables as torch modules, with their autograd and their optimizer."""
 
+from megatron_dynemb.comm.collectives import all_gather_v, reduce_scatter_v
 from megatron_dynemb.nn.collection import EmbeddingCollection
-from megatron_dynemb.nn.collectives import all_gather_v, reduce_scatter_v
-from megatron_dynemb.nn.hashing import hash_keys
 from megatron_dynemb.nn.inputs import Jagged
 from megatron_dynemb.nn.model import finalize_embedding_grads, join, shard
 from megatron_dynemb.nn.modules import Embedding, EmbeddingBag
 from megatron_dynemb.nn.optimizer import EmbeddingOptimizer
-from megatron_dynemb.nn.state_dicts import without_tables
 from megatron_dynemb.nn.stats import TableStats
 from megatron_dynemb.nn.table import Table
-from megatron_dynemb.parallel.sampling import Sample
-from megatron_dynemb.parallel.topk import TopK
+from megatron_dynemb.ops.hashing import hash_keys
+from megatron_dynemb.ops.sample import Sample
+from megatron_dynemb.ops.topk import TopK
+from megatron_dynemb.records.state_dicts import without_tables
 
 __all__ = [
     "Embedding",

@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from megatron_dynemb.errors import TableError
-from megatron_dynemb.nn import calls
-from megatron_dynemb.nn.autograd import Call
+from megatron_dynemb.nn import functional, inputs
 from megatron_dynemb.nn.inputs import Jagged
 from megatron_dynemb.nn.modules import Embedding, EmbeddingBag
-from megatron_dynemb.nn.namesakes import unify
+from megatron_dynemb.nn.registry import unify
+from megatron_dynemb.train.query import Query
 
 Features = Mapping[str, Tensor | Jagged]
 
@@ -60,7 +60,9 @@ class EmbeddingCollection(nn.Module):
         `features` is a dict of some or all features, or TorchRec's `KeyedJaggedTensor` with all.
         `count` is one value for all features, or like `scores` a dict for some.
         """
-        return calls.look_up(self._tables, lambda: self._check(features, self._uses(count, scores)))
+        return functional.look_up(
+            self._tables, lambda: self._make_queries(features, self._scoring(count, scores))
+        )
 
     def prefetch(
         self,
@@ -72,20 +74,22 @@ class EmbeddingCollection(nn.Module):
     ) -> None:
         """Starts fetching the rows of a later call in this step, or in the next. Collective."""
 
-        def check() -> list[Call]:
-            return self._check(features, self._uses(count, scores, ahead=True))
+        def check() -> list[Query]:
+            return self._make_queries(features, self._scoring(count, scores, prefetch=True))
 
-        calls.prefetch(self._tables, check, next_step)
+        functional.prefetch(self._tables, check, next_step)
 
-    def _uses(self, count: Any, scores: Any, ahead: bool = False) -> dict[str, calls.Use]:
-        if count is True and scores is None and not ahead:
+    def _scoring(
+        self, count: Any, scores: Any, prefetch: bool = False
+    ) -> dict[str, inputs.Scoring]:
+        if count is True and scores is None and not prefetch:
             return {}
         counts = count if isinstance(count, Mapping) else dict.fromkeys(self._positions, count)
         if not isinstance(scores := {} if scores is None else scores, Mapping):
             raise self._error(f"takes scores as a dict by feature, not a {type(scores).__name__}")
         self._check_names([*counts, *scores])
         return {
-            name: calls.Use(counts.get(name, True), scores.get(name), ahead)
+            name: inputs.Scoring(counts.get(name, True), scores.get(name), prefetch)
             for name in self._positions
         }
 
@@ -94,8 +98,8 @@ class EmbeddingCollection(nn.Module):
             if name not in self._positions:
                 raise self._error(f"has no feature {name!r}; it has {list(self._positions)}")
 
-    def _check(self, features: Any, uses: dict[str, calls.Use]) -> list[Call]:
-        """In the collection's order."""
+    def _make_queries(self, features: Any, scoring: dict[str, inputs.Scoring]) -> list[Query]:
+        """Checks the input, and returns its queries in the collection's order."""
         if hasattr(features, "to_dict") and hasattr(features, "weights_or_none"):
             features = self._from_torchrec(features)
         elif not isinstance(features, Mapping) or not features:
@@ -104,7 +108,9 @@ class EmbeddingCollection(nn.Module):
             self._check_names(features)
         modules: dict[str, Any] = self._modules
         return [
-            modules[position]._check(name, uses.get(name, calls.PLAIN), features[name])
+            modules[position]._make_query(
+                name, scoring.get(name, inputs.DEFAULT_SCORING), features[name]
+            )
             for name, position in self._positions.items()
             if name in features
         ]

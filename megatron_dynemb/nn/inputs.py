@@ -8,8 +8,8 @@ from torch._subclasses import FakeTensor
 
 from megatron_dynemb import kernels
 from megatron_dynemb.config import CustomScore
-from megatron_dynemb.parallel.query import input_error
-from megatron_dynemb.parallel.sharded_table import ShardedTable
+from megatron_dynemb.table.sharded_table import ShardedTable
+from megatron_dynemb.train.query import input_error
 
 MAX_IDS = 2**31 - 1  # positions in a feature are 32-bit
 
@@ -24,8 +24,19 @@ class Jagged(NamedTuple):
     """One for each value."""
 
 
+class Scoring(NamedTuple):
+    """A call's `count` and `scores`, which decide how its ids bear on admission and eviction."""
+
+    counted: bool = True
+    scores: Tensor | None = None
+    prefetch: bool = False  # it checks these like the call, but needs only the ids
+
+
+DEFAULT_SCORING = Scoring()
+
+
 def integers(table: ShardedTable, feature: str | None, name: str, value: object) -> Tensor:
-    """An int32 or int64 tensor as contiguous int64."""
+    """Returns an int32 or int64 tensor as contiguous int64."""
     if (  # as it usually comes; with many features, the checks below would show in a step's time
         type(value) is Tensor
         and value.dtype is torch.int64
@@ -50,7 +61,7 @@ def integers(table: ShardedTable, feature: str | None, name: str, value: object)
 def floats(
     table: ShardedTable, feature: str | None, name: str, value: object, shape: tuple[int, ...]
 ) -> Tensor:
-    """A floating-point tensor of the given shape as contiguous float32, differentiably."""
+    """Returns a floating-point tensor of that shape as contiguous float32, differentiably."""
     tensor = _on_device(table, feature, name, value)
     if not tensor.is_floating_point():
         raise input_error(table, feature, f"{name} must be floating-point, not {tensor.dtype}")
@@ -63,7 +74,7 @@ def floats(
 def boundaries(
     table: ShardedTable, feature: str | None, ids: Tensor, offsets: object, closed: bool
 ) -> tuple[Tensor, int]:
-    """The offsets into flat ids and the number of bags. `closed` offsets end the last bag too."""
+    """Returns the offsets and the number of bags. `closed` offsets end the last bag too."""
     if ids.dim() != 1:
         problem = f"ids with offsets must have 1 dimension, not shape {tuple(ids.shape)}"
         raise input_error(table, feature, problem)
@@ -85,7 +96,7 @@ def scores(
     *,
     needed: bool,
 ) -> Tensor | None:
-    """A copy of a call's scores, since backward reads them. `needed` if the call will score."""
+    """Copies a call's scores, since backward reads them. They are `needed` if it will score."""
     if not isinstance(count, bool):
         raise input_error(table, feature, f"count must be True or False, not {count!r}")
     if value is None:

@@ -10,15 +10,19 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from megatron_dynemb.comm import job
+from megatron_dynemb.comm.group import Group, raise_on_all_ranks
+from megatron_dynemb.comm.process_groups import timeout_of
 from megatron_dynemb.errors import TableError, table_error
-from megatron_dynemb.nn.namesakes import unify
+from megatron_dynemb.nn.registry import unify
 from megatron_dynemb.nn.table import Table
-from megatron_dynemb.parallel import averaging, binding, fetch, gradients
-from megatron_dynemb.parallel.channel import Channel, in_words
-from megatron_dynemb.parallel.groups import shared_channels
-from megatron_dynemb.parallel.placement import Site
-from megatron_dynemb.parallel.sharded_table import ShardedTable
+from megatron_dynemb.policies import replica_sync
 from megatron_dynemb.store.memory import wait_for_device
+from megatron_dynemb.table import setup
+from megatron_dynemb.table.groups import with_other_ranks
+from megatron_dynemb.table.placement import ParallelContext
+from megatron_dynemb.table.sharded_table import ShardedTable
+from megatron_dynemb.train import fetch, grad_sync
 
 Model = nn.Module | Sequence[nn.Module]  # a module, or a rank's chunks of a pipeline
 
@@ -51,28 +55,22 @@ def shard(model: Model, group: dist.ProcessGroup | None = None) -> None:
     if not dist.is_initialized():
         tables_of(model)
         return
-    tables: list[ShardedTable] = []
-    world = dist.group.WORLD
-    assert world is not None
-    ranks: Any = None
-    problem = None
-    try:
+    with raise_on_all_ranks(setup.LABEL, job.world()):
         if group is not None and not isinstance(group, dist.ProcessGroup):
             raise TableError(f"de.shard takes a process group that this rank is in, not {group!r}")
-        ranks = tuple(sorted(dist.get_process_group_ranks(group or world)))
+        process_group: Any = group or dist.group.WORLD
+        ranks: object = tuple(sorted(dist.get_process_group_ranks(process_group)))
         tables = states_of(model)
-        if group is None and tables and all(table.bound for table in tables):
-            ranks = tables[0].placement.site.stage
+        if group is None and tables and all(table.is_placed for table in tables):
+            ranks = tables[0].placement.context.stage
         if isinstance(model, nn.parallel.DistributedDataParallel) and tables:
             _check_within(tables[0], model.process_group, ranks)
         for table in tables:
-            if group is not None and table.bound and table.bound.site.stage != ranks:
+            if group is not None and table.is_placed and table.placement.context.stage != ranks:
                 raise table_error(table.name, "it is already sharded over other ranks")
-    except TableError as error:
-        problem = str(error)
-    timeout = binding.timeout_of(world if problem else group or world)
-    site = Site(stage=ranks, mean_scale=1 / len(ranks) if isinstance(ranks, tuple) else 1.0)
-    binding.bind(tables, site, timeout, problem)
+    mean_scale = 1 / len(ranks) if isinstance(ranks, tuple) else 1.0
+    context = ParallelContext(stage=ranks, mean_scale=mean_scale)
+    setup.place_tables(tables, context, timeout_of(process_group))
     wait_after_forward(model)
 
 
@@ -100,7 +98,7 @@ class _WaitForAverages:
 
     @torch.compiler.disable
     def __call__(self, *_: object) -> None:
-        averaging.wait([table._sharded for table in self._tables])
+        replica_sync.wait([table._sharded for table in self._tables])
 
 
 def finalize_embedding_grads(model: Model) -> None:
@@ -108,7 +106,7 @@ def finalize_embedding_grads(model: Model) -> None:
 
     Collective. After it, `table.grad()` has the gradient. More may be accumulated afterwards.
     """
-    gradients.finalize(states_of(model))
+    grad_sync.finalize(states_of(model))
 
 
 @contextmanager
@@ -117,31 +115,31 @@ def join(model: Model) -> Iterator[None]:
 
     A rank that leaves the block serves the others' lookups and reads until all have left.
     """
-    channels = shared_channels(states_of(model))
+    groups = with_other_ranks(states_of(model))
     try:
         yield
     except TableError:
         raise  # the other ranks have it too
     except Exception as error:
-        for channel in channels:
+        for group in groups:
             with suppress(TableError):
-                channel.agree("de.join", error=in_words("in de.join", error))
+                group.handshake("de.join", error=f"in de.join: {error!r}")
         raise
-    for device in {table.device for table in states_of(model)} if channels else ():
+    for device in {table.device for table in states_of(model)} if groups else ():
         wait_for_device(device)  # the threads' streams do not follow this one
     # A lookup may come in any shard group, so each is served by a thread. Serving only reads.
     outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
 
-    def serve(channel: Channel) -> None:
+    def serve(group: Group) -> None:
         try:
-            fetch.serve_until_all_join(channel)
+            fetch.serve_until_all_join(group)
         except BaseException as error:
             outcomes.put(error)
         else:
             outcomes.put(None)
 
-    for channel in channels:
-        Thread(target=serve, args=(channel,), daemon=True).start()
-    for _ in channels:
+    for group in groups:
+        Thread(target=serve, args=(group,), daemon=True).start()
+    for _ in groups:
         if (failure := outcomes.get()) is not None:
             raise failure

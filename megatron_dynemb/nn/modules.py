@@ -7,11 +7,10 @@ from torch import Tensor, nn
 
 from megatron_dynemb.config.checks import OptionError, check_choice, check_integer
 from megatron_dynemb.errors import TableError, table_error
-from megatron_dynemb.nn import calls, inputs
-from megatron_dynemb.nn.autograd import Call
+from megatron_dynemb.nn import functional, inputs
 from megatron_dynemb.nn.inputs import Jagged
 from megatron_dynemb.nn.table import Table
-from megatron_dynemb.parallel.query import input_error
+from megatron_dynemb.train.query import Query, input_error
 
 TpInput = Literal["replicated", "split"]
 
@@ -63,18 +62,18 @@ class TableModule(nn.Module):
         """`self.table`, which as a submodule is many times slower to reach."""
         return self._modules["table"]  # type: ignore[return-value]
 
-    def _call(
+    def _query(
         self,
         table: Table,
         feature: str | None,
-        use: calls.Use,
+        scoring: inputs.Scoring,
         ids: Tensor,
         pooling: str,
         offsets: Tensor | None,
         bags: int,
         weights: Tensor | None,
-    ) -> Call:
-        """Completes checked input."""
+    ) -> Query:
+        """Adds the module's options and the table's mode to checked input."""
         sharded, training = table._sharded, table.training
         trains = not sharded.frozen and torch.is_grad_enabled()
         evaluating = not training and sharded.spec.missing == "zeros"
@@ -82,10 +81,12 @@ class TableModule(nn.Module):
             problem = "missing='zeros' cannot train after model.eval(); use torch.no_grad()"
             raise input_error(sharded, feature, problem)
         scores = None
-        if use is not calls.PLAIN or sharded.spec.eviction is not None:
-            needed = trains and not use.ahead
-            scores = inputs.scores(sharded, feature, ids, use.counted, use.scores, needed=needed)
-        return Call(  # by position, which is twice as fast
+        if scoring is not inputs.DEFAULT_SCORING or sharded.spec.eviction is not None:
+            needed = trains and not scoring.prefetch
+            scores = inputs.scores(
+                sharded, feature, ids, scoring.counted, scoring.scores, needed=needed
+            )
+        return Query(  # by position, which is twice as fast
             sharded,
             ids,
             pooling,
@@ -93,7 +94,7 @@ class TableModule(nn.Module):
             bags,
             weights,
             self.padding_idx,
-            use.counted,
+            scoring.counted,
             scores,
             trains,
             evaluating,
@@ -154,8 +155,10 @@ class Embedding(TableModule):
                 for negatives and tied targets.
             scores: An integer for each id, such as a timestamp, for the table's eviction.
         """
-        use = calls.Use(count, scores)
-        return calls.look_up([self._table()], lambda: [self._check(None, use, input)])[None]
+        scoring = inputs.Scoring(count, scores)
+        return functional.look_up(
+            [self._table()], lambda: [self._make_query(None, scoring, input)]
+        )[None]
 
     def prefetch(
         self,
@@ -166,20 +169,24 @@ class Embedding(TableModule):
         next_step: bool = False,
     ) -> None:
         """Starts fetching the rows of a later call in this step, or in the next. Collective."""
-        use = calls.Use(count, scores, ahead=True)
-        calls.prefetch([self._table()], lambda: [self._check(None, use, input)], next_step)
+        scoring = inputs.Scoring(count, scores, prefetch=True)
+        functional.prefetch(
+            [self._table()], lambda: [self._make_query(None, scoring, input)], next_step
+        )
 
-    def _check(self, feature: str | None, use: calls.Use, input: Tensor | Jagged) -> Call:
+    def _make_query(
+        self, feature: str | None, scoring: inputs.Scoring, input: Tensor | Jagged
+    ) -> Query:
         table = self._table()
         sharded = table._sharded
         if not isinstance(input, Jagged):
             ids = inputs.integers(sharded, feature, "ids", input)
-            return self._call(table, feature, use, ids, "none", None, 0, None)
+            return self._query(table, feature, scoring, ids, "none", None, 0, None)
         ids = inputs.integers(sharded, feature, "ids", input.values)
         offsets, _ = inputs.boundaries(sharded, feature, ids, input.offsets, closed=True)
-        call = self._call(table, feature, use, ids, "none", offsets, 0, None)
-        call.ragged = input
-        return call
+        query = self._query(table, feature, scoring, ids, "none", offsets, 0, None)
+        query.jagged = input
+        return query
 
 
 class EmbeddingBag(TableModule):
@@ -230,8 +237,8 @@ class EmbeddingBag(TableModule):
 
         `count` and `scores` are as in `Embedding`.
         """
-        arguments = None, calls.Use(count, scores), input, offsets, per_sample_weights
-        return calls.look_up([self._table()], lambda: [self._check(*arguments)])[None]
+        arguments = None, inputs.Scoring(count, scores), input, offsets, per_sample_weights
+        return functional.look_up([self._table()], lambda: [self._make_query(*arguments)])[None]
 
     def prefetch(
         self,
@@ -244,17 +251,23 @@ class EmbeddingBag(TableModule):
         next_step: bool = False,
     ) -> None:
         """Starts fetching the rows of a later call in this step, or in the next. Collective."""
-        arguments = None, calls.Use(count, scores, ahead=True), input, offsets, per_sample_weights
-        calls.prefetch([self._table()], lambda: [self._check(*arguments)], next_step)
+        arguments = (
+            None,
+            inputs.Scoring(count, scores, prefetch=True),
+            input,
+            offsets,
+            per_sample_weights,
+        )
+        functional.prefetch([self._table()], lambda: [self._make_query(*arguments)], next_step)
 
-    def _check(
+    def _make_query(
         self,
         feature: str | None,
-        use: calls.Use,
+        scoring: inputs.Scoring,
         input: Tensor | Jagged,
         offsets: Tensor | None = None,
         weights: Tensor | None = None,
-    ) -> Call:
+    ) -> Query:
         table, closed = self._table(), self.include_last_offset
         sharded = table._sharded
         if isinstance(input, Jagged):
@@ -274,7 +287,7 @@ class EmbeddingBag(TableModule):
             if self.mode != "sum":
                 raise input_error(sharded, feature, f"weights need mode='sum', not {self.mode!r}")
             weights = inputs.floats(sharded, feature, "weights", weights, ids.shape)
-        return self._call(table, feature, use, ids, self.mode, offsets, bags, weights)
+        return self._query(table, feature, scoring, ids, self.mode, offsets, bags, weights)
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [f"mode={self.mode!r}", super().extra_repr()]))

@@ -1,6 +1,5 @@
 """The optimizer of tables, as a `torch.optim.Optimizer` with one parameter group for each."""
 
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,15 +7,17 @@ import torch
 from torch import Tensor
 
 from megatron_dynemb import kernels
+from megatron_dynemb.comm.group import raise_on_all_ranks
 from megatron_dynemb.config import SGD, Adam, OptimizerRule
 from megatron_dynemb.config.checks import OptionError, check_number
 from megatron_dynemb.errors import TableError, table_error
-from megatron_dynemb.nn import state_dicts, unstepped
+from megatron_dynemb.nn import step_guard
 from megatron_dynemb.nn.model import Model, shard, states_of
-from megatron_dynemb.parallel import bounds, gradients, restoring, step
-from megatron_dynemb.parallel.groups import describe, on_all_ranks
-from megatron_dynemb.parallel.saved_table import Records
-from megatron_dynemb.parallel.sharded_table import ShardedTable
+from megatron_dynemb.policies import capacity
+from megatron_dynemb.records import restore, state_dicts
+from megatron_dynemb.table.groups import all_groups, label_of
+from megatron_dynemb.table.sharded_table import ShardedTable
+from megatron_dynemb.train import grad_norm, grad_sync, update
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -25,7 +26,6 @@ class TableOptimizer(torch.optim.Optimizer):
     def __init__(self, rules: Mapping[ShardedTable, OptimizerRule], lr: float) -> None:
         self._rules = dict(rules)
         self._tables = list(rules)
-        self._early_states: dict[ShardedTable, list[Records]] = {}  # loaded before their rows
         groups = [_new_group(table, rule, lr) for table, rule in rules.items()]
         defaults: dict[str, Any] = {"lr": lr}
         if all(isinstance(rule, Adam) for rule in rules.values()):
@@ -33,21 +33,25 @@ class TableOptimizer(torch.optim.Optimizer):
         super().__init__(groups or [{"params": []}], defaults)
         for table, rule in rules.items():
             if table.shard.tiers is not None:
-                table.end_working_set()  # the state takes a share of the budget, which moves rows
+                table.step.end()  # the state takes a share of the budget, which moves rows
             table.shard.reset_state(rule)
-            table.optimizer, table.rule, table.steps = weakref.ref(self), rule, 0
-        reserved = [table for table in rules if table.spec.storage.reserve]
-        for table in reserved:
-            table.end_working_set()  # reserving moves rows
-        on_all_ranks("reserving capacity", reserved, bounds.reserve_capacity)
+            table.optimizer.hand_to(self, rule)
+
+    def _preallocate(self) -> None:
+        """Applies `Storage(reserve=True)`, now that the state's size is known. Collective."""
+        reserved = [table for table in self._tables if table.spec.storage.reserve]
+        with raise_on_all_ranks("reserving capacity", *all_groups(reserved)):
+            for table in reserved:
+                table.step.end()  # reserving moves rows
+                capacity.preallocate(table)
 
     @property
     def _clipped(self) -> list[ShardedTable]:
         return [table for table, rule in self._rules.items() if rule.clip]
 
     def _finalize(self) -> None:
-        if not all(table.finalized for table in self._tables):
-            gradients.finalize(self._tables)
+        if not all(table.step.finalized for table in self._tables):
+            grad_sync.finalize(self._tables)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the touched rows and uses up their gradients.
@@ -57,30 +61,29 @@ class TableOptimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._finalize()
-        updates = [self._update(*pair) for pair in self._groups_by_table().items()]
-        step.take(self._tables, updates)
-        self._early_states.clear()
-        unstepped.note_used(self._tables)
+        groups = self._groups_by_table().items()
+        update.apply(self._tables, [self._hyperparameters(table, group) for table, group in groups])
+        step_guard.note_used(self._tables)
         return loss
 
-    def _update(self, table: ShardedTable, group: dict[str, Any]) -> kernels.step.Update:
+    def _hyperparameters(self, table: ShardedTable, group: dict[str, Any]) -> kernels.step.Update:
         beta1, beta2 = group.get("betas", (0.0, 0.0))
         return kernels.step.Update(
             rule=self._rules[table]._kernel,
             time=table.clock.steps,
-            grad_scale=table.total_scale,
+            grad_scale=table.total_grad_scale,
             lr=float(group["lr"]),
             weight_decay=float(group["weight_decay"]),
             eps=group.get("eps", 0.0),
             beta1=float(beta1),
             beta2=float(beta2),
-            step=table.steps + 1,
+            step=table.optimizer.steps + 1,
         )
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the tables' gradients. Their rows count as untouched again, either way."""
         for table in self._tables:
-            table.discard_gradients()
+            table.step.discard_gradients()
 
     def state_dict(self) -> dict[str, Any]:
         """torch's entries, and under "tables" the state of this rank's rows. Sends nothing."""
@@ -98,12 +101,12 @@ class TableOptimizer(torch.optim.Optimizer):
         merged = [by_name.get(t.name, g) if t in kept else g for t, g in groups.items()]
         super().load_state_dict({"state": {}, "param_groups": merged or self.param_groups})
         for table, (steps, owned) in checked.items():
-            restoring.replace_state(table, owned)
-            table.steps = steps
+            restore.replace_state(table, owned)
+            table.optimizer.restore_steps(steps)
 
     def _groups_by_table(self) -> dict[ShardedTable, dict[str, Any]]:
         for table in self._tables:
-            if table.optimizer() is not self:
+            if table.optimizer.owner is not self:
                 raise table_error(table.name, "a newer optimizer has taken it over; use that one")
         return dict(zip(self._tables, self.param_groups, strict=False))
 
@@ -134,6 +137,7 @@ class EmbeddingOptimizer(TableOptimizer):
             raise TableError("de.EmbeddingOptimizer got a model that has no de.Table")
         _check_argument(tables, "lr", lr)
         super().__init__({table: table.spec.optimizer or Adam() for table in tables}, lr)
+        self._preallocate()
 
     @torch.no_grad()
     def clip_grad_norm_(
@@ -149,12 +153,12 @@ class EmbeddingOptimizer(TableOptimizer):
         dense = [dense_parameters] if isinstance(dense_parameters, Tensor) else [*dense_parameters]
         grads = [parameter.grad for parameter in dense if parameter.grad is not None]
         squares = float(torch.nn.utils.get_total_norm(grads)) ** 2
-        squares += sum(step.whole_squared_norms(self._clipped))
+        squares += sum(grad_norm.total_squares(self._clipped))
         norm = torch.tensor(squares**0.5, dtype=torch.float32, device="cpu")
         torch.nn.utils.clip_grads_with_norm_(dense, max_norm, norm)
         factor = float((max_norm / (norm + 1e-6)).clamp(max=1.0))
         for table in self._clipped:
-            table.grad_scale *= factor
+            table.step.scale(factor)
         return norm.to(self._tables[0].device)
 
 
@@ -172,4 +176,4 @@ def _check_argument(tables: Sequence[ShardedTable], name: str, value: float) -> 
     try:
         check_number(name, value, at_least=0)
     except OptionError as problem:
-        raise TableError(f"{describe('the optimizer', tables)}: {problem}") from None
+        raise TableError(f"{label_of('the optimizer', tables)}: {problem}") from None

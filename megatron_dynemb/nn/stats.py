@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass
 
 import torch
 
-from megatron_dynemb.parallel.groups import describe
-from megatron_dynemb.parallel.sharded_table import ShardedTable
+from megatron_dynemb.table.groups import label_of
+from megatron_dynemb.table.sharded_table import ShardedTable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,17 +37,20 @@ class TableStats:
     """The most that a step has kept on one rank."""
 
 
-def measure(table: ShardedTable, *, local: bool) -> TableStats:
+def gather_stats(table: ShardedTable, *, local: bool) -> TableStats:
     """Collective over the shard group, unless `local`."""
-    table.note_peak()
-    size = table.shard.nbytes + (0 if table.candidates is None else table.candidates.nbytes)
+    table.step.note_peak()
+    size = table.shard.nbytes + (
+        0 if table.admission_counts is None else table.admission_counts.nbytes
+    )
     totals = {"rows": table.counted_rows, "bytes": size, **asdict(table.counters)}
-    totals["host_rows"] = min(table.shard.far_rows, table.counted_rows)
+    totals["host_rows"] = min(table.shard.host_rows, table.counted_rows)
     if not local:
-        channel = table.placement.channel
+        group = table.placement.shard_group
         peak = totals.pop("working_set_peak_bytes")
-        peaks = [peak * (rank == channel.rank) for rank in range(channel.size)]
-        sums = channel.sum(describe("stats", [table]), [*totals.values(), *peaks], torch.int64)
+        peaks = [peak * (rank == group.rank) for rank in range(group.size)]
+        label = label_of("stats", [table])
+        sums = group.all_reduce([*totals.values(), *peaks], torch.int64, label=label)
         peak = max(sums[len(totals) :])
         totals = dict(zip(totals, sums, strict=False), working_set_peak_bytes=peak)
     return TableStats(**totals)

@@ -1,12 +1,9 @@
 """The table that users make, share between modules, and read or write by key."""
 
-import copy
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Any, Literal, Self
+from collections.abc import Iterator
+from typing import Literal
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatron_dynemb.config import (
     AllReduceHook,
@@ -22,29 +19,29 @@ from megatron_dynemb.config import (
     TableSpec,
 )
 from megatron_dynemb.errors import table_error
-from megatron_dynemb.nn import ancestors, devices, inputs, retrieval, state_dicts, unstepped
-from megatron_dynemb.nn.stats import TableStats, measure
-from megatron_dynemb.parallel import access, averaging, restoring
-from megatron_dynemb.parallel.groups import describe
-from megatron_dynemb.parallel.sampling import Sample
-from megatron_dynemb.parallel.sharded_table import ShardedTable
-from megatron_dynemb.parallel.topk import TopK
+from megatron_dynemb.nn import inputs, module_hooks, step_guard, table_arguments
+from megatron_dynemb.nn.stats import TableStats, gather_stats
+from megatron_dynemb.nn.table_base import TableBase
+from megatron_dynemb.ops import read_write
+from megatron_dynemb.ops.sample import Sample, sample
+from megatron_dynemb.ops.topk import TopK, topk
+from megatron_dynemb.policies import replica_sync
 
 _BATCH_BYTES = 32 << 20
 
 
-class Table(nn.Module):
+class Table(TableBase):
     """Rows of `dim` floats, keyed by any int64 and spread over ranks.
 
-    A key that is not stored reads as its first row, a pure function of `seed`, `name` and the key.
-    It is stored by the first optimizer step that has a gradient for it. Like a parameter, it is
+    A key that is not stored reads as its initial value, a pure function of `seed`, `name` and the
+    key. The first optimizer step that has a gradient for it stores it. Like a parameter, a table is
     made on torch's default device and moves with `.to()`. Its methods answer on that device.
 
     Args:
         name: The table's identity. In one model, tables with equal names are one table.
         dim: The width of a row.
-        init: The distribution of first rows.
-        seed: Seeds the first rows. torch's random state is not used.
+        init: The distribution of initial values.
+        seed: Seeds the initial values. torch's random state is not used.
         optimizer: The update rule. Unset, it follows Megatron's config, or else is Adam.
         capacity: The most rows that the whole table keeps. Unset, it grows without bound.
         eviction: Which rows go first. With a capacity, the default is `LRU()`.
@@ -71,7 +68,6 @@ class Table(nn.Module):
         missing: Literal["initial", "zeros"] = "initial",
         exchange: Exchange = Exchange(),  # noqa: B008 - frozen
     ) -> None:
-        super().__init__()
         spec = TableSpec(
             name=name,
             dim=dim,
@@ -86,61 +82,33 @@ class Table(nn.Module):
             missing=missing,
             exchange=exchange,
         )
-        hook = None if sharding.sync is None else sharding.sync.hook
-        if sharding.sync is not None:  # a function can be neither compared between ranks nor saved
-            spec = replace(spec, sharding=replace(sharding, sync=replace(sharding.sync, hook=None)))
-        self._sharded = ShardedTable(spec, devices.for_new_table(name))
-        self._sharded.all_reduce_hook = hook
-        self._output_dtype = torch.get_default_dtype()
-        ancestors.let_ancestors_reach(Table)
-
-    @property
-    def name(self) -> str:
-        return self._sharded.name
-
-    @property
-    def dim(self) -> int:
-        return self._sharded.dim
-
-    @property
-    def device(self) -> torch.device:
-        return self._sharded.device
-
-    @property
-    def requires_grad(self) -> bool:
-        return not self._sharded.frozen
-
-    @requires_grad.setter
-    def requires_grad(self, value: bool) -> None:
-        self._sharded.frozen = not value
+        super().__init__(spec)
+        module_hooks.let_ancestors_reach(Table)
 
     @property
     def local_columns(self) -> range:
         """The columns in `local_rows` and `grad`: all of them, unless the table is column-wise."""
         placement = self._sharded.placement
-        spread = placement.spread
-        return (
-            spread.columns(placement.channel.rank, self.dim)
-            if spread.by_columns
-            else range(self.dim)
-        )
+        if not self._sharded.is_column_wise:
+            return range(self.dim)
+        return placement.shard_ranks.columns(placement.shard_group.rank, self.dim)
 
     def read(self, keys: Tensor) -> Tensor:
         """The rows of `keys`, stored or not, outside autograd. Collective."""
-        flat = self._shared_keys("read", keys)
-        rows = access.read(self._sharded, flat, evaluating=not self.training)
+        flat = table_arguments.for_reading(self._sharded, "read", keys)
+        rows = read_write.read(self._sharded, flat, evaluating=not self.training)
         return rows.view(*keys.shape, self.dim)
 
     def contains(self, keys: Tensor) -> Tensor:
         """Whether each key is stored. Collective."""
-        flat = self._shared_keys("contains", keys)
-        return access.contains(self._sharded, flat).view(keys.shape)
+        flat = table_arguments.for_reading(self._sharded, "contains", keys)
+        return read_write.contains(self._sharded, flat).view(keys.shape)
 
     def scores(self, keys: Tensor) -> Tensor:
         """Each key's eviction score, or the smallest int64 if it is not stored. Collective."""
-        self._require_scores()
-        flat = self._shared_keys("scores", keys)
-        return access.scores(self._sharded, flat).view(keys.shape)
+        table_arguments.require_scores(self._sharded)
+        flat = table_arguments.for_reading(self._sharded, "scores", keys)
+        return read_write.scores(self._sharded, flat).view(keys.shape)
 
     def write(self, keys: Tensor, rows: Tensor, *, scores: Tensor | None = None) -> None:
         """Stores rows; a stored key keeps its optimizer state. Collective.
@@ -148,32 +116,16 @@ class Table(nn.Module):
         Of several rows for one key, the first one of the lowest rank wins. Admission does not
         apply, but the capacity does. `scores` sets the keys' eviction scores.
         """
-
-        def check() -> dict[str, Tensor]:
-            flat = self._keys(keys)
-            given, marks = (inputs.brought_to(self._sharded, value) for value in (rows, scores))
-            checked = inputs.floats(self._sharded, None, "rows", given, (*keys.shape, self.dim))
-            weights = checked.detach().view(-1, self.dim)
-            stored = weights.to(self._sharded.spec.storage.dtype)
-            if stored.dtype != weights.dtype and (stored.isinf() & weights.isfinite()).any():
-                raise table_error(self.name, f"some of the rows are too large for {stored.dtype}")
-            records = {"keys": flat, "weights": stored}
-            if scores is not None:
-                self._require_scores()
-                records["scores"] = inputs.scores_like(self._sharded, None, marks, keys).view(-1)
-            return records
-
-        access.write(self._sharded, check)
+        table = self._sharded
+        read_write.write(table, lambda: table_arguments.for_write(table, keys, rows, scores))
 
     def erase(self, keys: Tensor) -> None:
         """Forgets the keys' rows and optimizer state; keys not stored are ignored. Collective."""
-        access.erase(self._sharded, lambda: {"keys": self._keys(keys)})
+        read_write.erase(self._sharded, lambda: {"keys": table_arguments.flat(self._sharded, keys)})
 
     def num_rows(self) -> int:
         """The number of stored keys on all ranks. Collective."""
-        table = self._sharded
-        what = describe("num_rows", [table])
-        return table.placement.channel.sum(what, [table.counted_rows], torch.int64)[0]
+        return read_write.num_rows(self._sharded)
 
     def sample(
         self, n: int, *, seed: int, by: Literal["uniform", "frequency"] = "uniform"
@@ -183,7 +135,8 @@ class Table(nn.Module):
         All ranks pass the same arguments and get the same keys, at any layout. "frequency" weighs
         keys by their LFU scores. If there is no key to draw, the result is empty.
         """
-        return retrieval.sample(self._sharded, n, seed, by)
+        table_arguments.check_sample(self._sharded, n, seed, by)
+        return sample(self._sharded, int(n), int(seed), by == "frequency")
 
     def topk(
         self,
@@ -199,19 +152,21 @@ class Table(nn.Module):
         leave out for each query. Ties go to the lower key. The result has at most `num_rows()`
         columns. A key that scores NaN is left out, and a place that no key fills scores `-inf`.
         """
-        return retrieval.topk(self._sharded, queries, k, normalize, exclude)
+        table = self._sharded
+        queries_QD, excluded_E2 = table_arguments.for_topk(table, queries, k, normalize, exclude)
+        return topk(table, queries_QD, int(k), normalize, excluded_E2)
 
     def stats(self, *, local: bool = False) -> TableStats:
         """Totals over the ranks, which is collective, or with `local` this rank's own."""
-        return measure(self._sharded, local=local)
+        return gather_stats(self._sharded, local=local)
 
     def local_rows(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Copies of this rank's `(keys, rows)`, in batches and in no order. Sends nothing."""
         table = self._sharded
-        shard, epoch, size = table.shard, table.epoch, len(table.shard)
+        shard, epoch, size = table.shard, table.step.epoch, len(table.shard)
         batch = max(_BATCH_BYTES // (4 * self.dim), 1)
         for begin in range(0, size, batch):
-            if table.epoch != epoch:
+            if table.step.epoch != epoch:
                 raise table_error(self.name, "it changed while local_rows() was being read")
             rows = range(begin, min(begin + batch, size))
             yield shard.keys.take(rows)[:, 0], shard.weights.take(rows).float()
@@ -219,17 +174,17 @@ class Table(nn.Module):
     def grad(self) -> tuple[Tensor, Tensor]:
         """After finalize, the touched keys that this rank owns, sorted, and their gradients."""
         table = self._sharded
-        if table.has_gradient and not table.finalized:
+        if table.step.has_gradient and not table.step.finalized:
             raise table_error(self.name, "call de.finalize_embedding_grads(model) before grad()")
-        table.check_nothing_lost()
-        unstepped.note_used([table])
-        keys, sums = table.sums.gradient()
-        return keys, sums[:, : len(self.local_columns)] * table.total_scale
+        table.step.check_nothing_lost()
+        step_guard.note_used([table])
+        keys, grads = table.step.owner_grads.gradient()
+        return keys, grads[:, : len(self.local_columns)] * table.total_grad_scale
 
     def sync(self) -> None:
         """Averages the replicas now, between steps. Collective over all ranks that hold it."""
         self._require_averaging("sync")
-        averaging.sync_now([self._sharded])
+        replica_sync.sync_now([self._sharded])
 
     def set_all_reduce_hook(self, hook: AllReduceHook | None) -> None:
         """Replaces the reduction of replicas that average, and any hook that `Average` was given.
@@ -240,66 +195,8 @@ class Table(nn.Module):
         self._require_averaging("set_all_reduce_hook")
         if hook is not None and not callable(hook):
             raise table_error(self.name, f"the hook must be a function, not {hook!r}")
-        self._sharded.all_reduce_hook = hook
-
-    def _require_scores(self) -> None:
-        if self._sharded.spec.eviction is None:
-            raise table_error(self.name, "it keeps no scores, since it has no eviction")
+        self._sharded.replica.set_hook(hook)
 
     def _require_averaging(self, method: str) -> None:
         if self._sharded.spec.sharding.sync is None:
             raise table_error(self.name, f"{method} needs a sharding with sync=de.Average(...)")
-
-    def _keys(self, keys: Tensor) -> Tensor:
-        table = self._sharded
-        return inputs.integers(table, None, "keys", inputs.brought_to(table, keys)).view(-1)
-
-    def _shared_keys(self, operation: str, keys: Tensor) -> Tensor:
-        table = self._sharded
-        with table.placement.channel.sharing_errors(describe(operation, [table])):
-            return self._keys(keys)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`.half()` and its kin set the type of the outputs. Rows keep theirs."""
-        probe = fn(torch.empty(0, dtype=self._output_dtype, device=self.device))
-        devices.move(self._sharded, probe.device)
-        self._output_dtype = probe.dtype
-        return self
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if not state_dicts.is_left_out(self.name):
-            state_dicts.save_table(self._sharded, destination, prefix)
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kw: Any) -> None:
-        missing_keys, ours = args[2], [key for key in state_dict if key.startswith(prefix)]
-        if not state_dicts.is_left_out(self.name):
-            ours = ours and state_dicts.load_table(self._sharded, state_dict, prefix)
-            missing_keys.extend([] if ours else [prefix + state_dicts.INFO])
-        others = {key: value for key, value in state_dict.items() if key not in ours}
-        super()._load_from_state_dict(others, prefix, *args, **kw)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        raise table_error(self.name, "it cannot be pickled; use state_dict() or de.save")
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """As with a parameter, the copy has no optimizer. Collective if the table is sharded."""
-        if id(self._sharded) not in memo:
-            memo[id(self._sharded)] = restoring.duplicate(self._sharded)
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        twin.__setstate__(copy.deepcopy(vars(self), memo))
-        return twin
-
-    def extra_repr(self) -> str:
-        table = self._sharded
-        parts: list[Any] = [repr(self.name), f"dim={self.dim}", f"local_rows={len(table.shard)}"]
-        parts.append(type(table.spec.sharding).__name__)
-        if table.bound is not None:
-            parts[-1] += f"({table.bound.describe(self.dim)})"
-        for option in ("optimizer", "capacity", "eviction", "admission"):
-            if (value := getattr(table.spec, option)) is not None:
-                parts.append(f"{option}={value}")
-        if self.device.type != "cpu":
-            parts.append(f"device={self.device}")
-        if not self.requires_grad:
-            parts.append("frozen")
-        return ", ".join(parts)

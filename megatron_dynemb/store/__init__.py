@@ -1,6 +1,7 @@
-"""One rank's shard of a table: an index from key to row, and rows in pages."""
+"""One rank's memory: a table's shard, and the working set of a step. Nothing here communicates."""
 
 from megatron_dynemb.store.memory import allocate
-from megatron_dynemb.store.shard import Shard
+from megatron_dynemb.store.shard import NO_SCORE, Records, Shard
+from megatron_dynemb.store.working_set import WorkingSet
 
-__all__ = ["Shard", "allocate"]
+__all__ = ["NO_SCORE", "Records", "Shard", "WorkingSet", "allocate"]

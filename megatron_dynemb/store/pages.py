@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,30 +23,31 @@ _PAGES_IN_A_BLOCK = 8
 class Pages:
     """Rows of `width` elements, in pages of a power of two of rows.
 
-    The first `near_rows` are in the device's memory, and the rest in the host's. In each of the
-    two, the first page starts small and doubles, so a small table stays small. Only that copies.
+    The first `device_rows` are the device tier, and the rest are the host tier. In each tier the
+    first page starts small and doubles, so a small table stays small. No other page is ever copied.
     """
 
     def __init__(
-        self, width: int, dtype: torch.dtype, device: torch.device, near_rows: int = UNLIMITED
+        self, width: int, dtype: torch.dtype, device: torch.device, device_rows: int = UNLIMITED
     ) -> None:
         self.width, self.dtype, self.row_bytes = width, dtype, width * dtype.itemsize
-        self.device, self.near_rows, self.capacity = device, near_rows, 0
-        self._near: list[Tensor] = []
-        self._far: list[Tensor] = []
+        self.device, self.device_rows, self.capacity = device, device_rows, 0
+        self._device_tier: list[Tensor] = []
+        self._host_tier: list[Tensor] = []
         self._addresses = allocate(0, torch.int64, device)
         self._shift = max(PAGE_BYTES // max(self.row_bytes, 1), 1).bit_length() - 1
         self._page_rows = 1 << self._shift
-        self._view: Any = None
-        if near_rows != UNLIMITED:
-            weakref.finalize(self, _release, device, self._far).atexit = False
+        self._view: kernels.PagesView
+        self._published = False
+        if device_rows != UNLIMITED:
+            weakref.finalize(self, _release, device, self._host_tier).atexit = False
 
-    def show_in(self, view: Any) -> None:
+    def publish(self, view: kernels.PagesView) -> None:
         """Keeps the kernels' view of these pages up to date from now on."""
-        self._view = view
-        view.pages, view.shift = self._addresses.data_ptr(), self._shift
-        view.row_bytes, view.near_rows = self.row_bytes, self.near_rows
-        view.gap = -self.near_rows % self._page_rows
+        self._view, self._published = view, True
+        view.pages, view.shift = kernels.address(self._addresses), self._shift
+        view.row_bytes, view.device_rows = self.row_bytes, self.device_rows
+        view.gap = -self.device_rows % self._page_rows
 
     @property
     def nbytes(self) -> int:
@@ -56,19 +56,25 @@ class Pages:
     @property
     def movable(self) -> list[Tensor]:
         """The pages that `reserve` may replace."""
-        return self._near[:1] + self._far[:1]
+        return self._device_tier[:1] + self._host_tier[:1]
 
     def reserve(self, rows: int) -> None:
         """Makes room for `rows` rows. If that fails, nothing has changed."""
         if rows <= self.capacity or self.width == 0:
             return
-        near = self._grown(self._near, rows, self.near_rows, self._near_pages)
-        far = self._grown(self._far, rows - self.near_rows, UNLIMITED, self._far_pages)
+        on_device = self._grown(self._device_tier, rows, self.device_rows, self._device_pages)
+        on_host = self._grown(self._host_tier, rows - self.device_rows, UNLIMITED, self._host_pages)
         with torch.inference_mode(False):
-            self._addresses = torch.tensor([p.data_ptr() for p in near + far], device=self.device)
-        self._near[:], self._far[:], self.capacity = near, far, sum(map(len, near + far))
-        if self._view is not None:
-            self.show_in(self._view)
+            self._addresses = torch.tensor(
+                [p.data_ptr() for p in on_device + on_host], device=self.device
+            )
+        self._device_tier[:], self._host_tier[:], self.capacity = (
+            on_device,
+            on_host,
+            sum(map(len, on_device + on_host)),
+        )
+        if self._published:
+            self.publish(self._view)
 
     def _grown(
         self,
@@ -82,7 +88,7 @@ class Pages:
             doubled = 1 << (max(rows, _FIRST_ROWS) - 1).bit_length()
             pages = new_pages(min(doubled, self._page_rows, limit), 0)
             if old:
-                self._settle(old[0])
+                self._wait_before_host_access(old[0])
                 pages[0][:room] = old[0]
             room = len(pages[0])
         while room < rows:
@@ -91,29 +97,31 @@ class Pages:
             room += sum(map(len, added))
         return pages
 
-    def _near_pages(self, rows: int, pages_so_far: int) -> list[Tensor]:
+    def _device_pages(self, rows: int, pages_so_host_tier: int) -> list[Tensor]:
         return [allocate_for_table((rows, self.width), self.dtype, self.device)]
 
-    def _far_pages(self, rows: int, pages_so_far: int) -> list[Tensor]:
+    def _host_pages(self, rows: int, pages_so_host_tier: int) -> list[Tensor]:
         """torch rounds a pinned block up to a power of two, so later pages share large ones."""
         if self.device == kernels.HOST:
-            return self._near_pages(rows, pages_so_far)
+            return self._device_pages(rows, pages_so_host_tier)
         count, size = 1, rows * self.row_bytes
-        if pages_so_far >= _PAGES_IN_A_BLOCK:
+        if pages_so_host_tier >= _PAGES_IN_A_BLOCK:
             count = (_PAGES_IN_A_BLOCK << (size - 1).bit_length()) // size
         return list(allocate_pinned((count * rows, self.width), self.dtype).split(rows))
 
-    def _settle(self, page: Tensor) -> None:
+    def _wait_before_host_access(self, page: Tensor) -> None:
         if page.is_cpu:
             wait_for_device(self.device)
 
     def views(self, begin: int, end: int) -> Iterator[Tensor]:
         """Rows `begin` to `end - 1`, as a view of each page that holds some, wherever that is."""
         while begin < end and self.width:
-            far = begin >= self.near_rows
-            page, within = divmod(begin - self.near_rows * far, self._page_rows)
-            view = (self._far if far else self._near)[page][within : within + end - begin]
-            self._settle(view)
+            on_host = begin >= self.device_rows
+            page, within = divmod(begin - self.device_rows * on_host, self._page_rows)
+            view = (self._host_tier if on_host else self._device_tier)[page][
+                within : within + end - begin
+            ]
+            self._wait_before_host_access(view)
             yield view
             begin += len(view)
 
@@ -122,7 +130,7 @@ class Pages:
         out = allocate((len(rows), self.width), self.dtype, self.device)
         if isinstance(rows, Tensor):
             kernels.shard.gather(self._view, rows.to(self.device).contiguous(), out)
-        elif rows and rows.stop > self.near_rows:
+        elif rows and rows.stop > self.device_rows:
             kernels.shard.gather(
                 self._view, torch.arange(rows[0], rows.stop, device=out.device), out
             )
@@ -142,6 +150,6 @@ class Pages:
             done += len(view)
 
 
-def _release(device: torch.device, far: list[Tensor]) -> None:
-    if far:
+def _release(device: torch.device, on_host: list[Tensor]) -> None:
+    if on_host:
         wait_for_device(device)

@@ -14,22 +14,26 @@ from megatron_dynemb.store.memory import allocate, allocate_for_table
 from megatron_dynemb.store.pages import UNLIMITED, Pages
 from megatron_dynemb.store.tiers import Tiers
 
+Records = dict[str, Tensor]
+"""Tensors with one item for each key, by field: "keys", and others that `Shard` lists."""
+
+NO_SCORE = -(2**63)
 MAX_ROWS = 2**32 - 1  # the index keeps row numbers in 32 bits
 _MAX_LOAD = 0.75
 _INDEX_GROWTH = 1.5
 _ROWS_PER_QUEUE_ENTRY = 12
-_SCALARS = ("keys", "scores", "stamps", "heat")
+_SCALARS = ("keys", "scores", "stamps", "use_counts")
 
 
 class Shard:
     """Rows 0 to `len(shard) - 1`, and an index from key to row. It sends nothing.
 
-    A row has an entry in each of `planes`: "keys", "weights", and where the table needs them the
-    optimizer's "state", the "scores" of eviction, the "stamps" of delta exports and the "heat" of
-    tiers. Methods take tensors on any device.
+    A row has an entry in each of `fields`: "keys", "weights", and where the table needs them the
+    optimizer's "state", the "scores" of eviction, the "stamps" of delta exports and the
+    "use_counts" of tiers. Methods take tensors on any device.
 
     Args:
-        columns: Those that it has of each row, if not all.
+        columns: The columns that it has of each row, if not all.
         widest: The most columns that any shard of the table has.
     """
 
@@ -46,18 +50,18 @@ class Shard:
         self.view = kernels.shard.new_view(spec.name, device, dim, self._dtype, seed, curve)
         self.view.first_column = self._columns.start
         self.view.zeros_if_missing = spec.missing == "zeros"
-        self.planes: dict[str, Pages] = {}
+        self.fields: dict[str, Pages] = {}
         self.changes: ChangeLog | None = None
         self.tiers: Tiers | None = None
         self._rule: OptimizerRule | None = None
         self._queue = allocate((0, 2), torch.int64, device)
-        self._add_plane("keys", 1, torch.int64, 0)
-        self._show("weights", Pages(dim, self._dtype, device, self._near_rows(None)))
+        self._add_field("keys", 1, torch.int64, 0)
+        self._publish("weights", Pages(dim, self._dtype, device, self._device_rows(None)))
         if spec.eviction is not None:
-            self._add_plane("scores", 1, torch.int64, 0)
+            self._add_field("scores", 1, torch.int64, 0)
         if spec.storage.device_bytes:
-            self._add_plane("heat", 1, torch.int64, 0)
-            self.tiers = Tiers(self.view, self.planes["heat"])
+            self._add_field("use_counts", 1, torch.int64, 0)
+            self.tiers = Tiers(self.view, self.fields["use_counts"])
         self._rebuild_index(8)
 
     def __len__(self) -> int:
@@ -65,74 +69,74 @@ class Shard:
 
     @property
     def keys(self) -> Pages:
-        return self.planes["keys"]
+        return self.fields["keys"]
 
     @property
     def weights(self) -> Pages:
-        return self.planes["weights"]
+        return self.fields["weights"]
 
     @property
     def nbytes(self) -> int:
         log = self.changes.nbytes if self.changes else 0
-        planes = sum(pages.nbytes for pages in self.planes.values())
-        return self._buckets.nbytes + self._queue.nbytes + planes + log
+        fields = sum(pages.nbytes for pages in self.fields.values())
+        return self._buckets.nbytes + self._queue.nbytes + fields + log
 
     @property
-    def far_rows(self) -> int:
-        """How many rows are past the budget of the device's memory."""
-        return max(len(self) - self.weights.near_rows, 0)
+    def host_rows(self) -> int:
+        """How many rows are in the host tier."""
+        return max(len(self) - self.weights.device_rows, 0)
 
     @property
     def tier_bytes(self) -> int:
-        """What a row keeps in host memory when it is past that budget."""
-        return sum(self.planes[name].row_bytes for name in {"weights", "state"} & {*self.planes})
+        """The bytes that a row of the host tier keeps in host memory."""
+        return sum(self.fields[name].row_bytes for name in {"weights", "state"} & {*self.fields})
 
-    def _near_rows(self, rule: OptimizerRule | None) -> int:
-        """By the widest shard, so that the parts of a column-wise table keep one order of rows."""
+    def _device_rows(self, rule: OptimizerRule | None) -> int:
+        """How many rows fit the budget. All parts of a column-wise table must find the same."""
         budget, dim = self._spec.storage.device_bytes, self._widest or len(self._columns)
         state = 0 if rule is None else rule._state(dim)[0]
         return UNLIMITED if budget is None else budget // (dim * self._dtype.itemsize + 4 * state)
 
-    def _filled(self, width: int, dtype: torch.dtype, value: float, near_rows: int) -> Pages:
-        pages = Pages(width, dtype, self.device, near_rows)
+    def _filled(self, width: int, dtype: torch.dtype, value: float, device_rows: int) -> Pages:
+        pages = Pages(width, dtype, self.device, device_rows)
         pages.reserve(len(self))
         for page in pages.views(0, len(self)):
             page.fill_(value)
         return pages
 
-    def _show(self, name: str, pages: Pages) -> None:
-        """The kernels see a plane only once it is whole, so a failure changes nothing."""
-        pages.show_in(getattr(self.view, name))
-        self.planes[name] = pages
+    def _publish(self, name: str, pages: Pages) -> None:
+        """Shows a field to the kernels. It is whole by now, so a failure has changed nothing."""
+        pages.publish(getattr(self.view, name))
+        self.fields[name] = pages
         if not pages.width:
-            del self.planes[name]
+            del self.fields[name]
 
-    def _add_plane(self, name: str, width: int, dtype: torch.dtype, value: float) -> None:
-        self._show(name, self._filled(width, dtype, value, UNLIMITED))
+    def _add_field(self, name: str, width: int, dtype: torch.dtype, value: float) -> None:
+        self._publish(name, self._filled(width, dtype, value, UNLIMITED))
 
     def reset_state(self, rule: OptimizerRule) -> None:
         """Gives every row, present and future, fresh state. Under a budget, that moves rows."""
-        weights, near_rows = self.weights, self._near_rows(rule)
+        weights, device_rows = self.weights, self._device_rows(rule)
         width, value = rule._state(weights.width)
-        if near_rows != weights.near_rows:
-            weights = Pages(weights.width, self._dtype, self.device, near_rows)
+        if device_rows != weights.device_rows:
+            weights = Pages(weights.width, self._dtype, self.device, device_rows)
             weights.copy_from(self.weights, len(self))
-        self._show("state", self._filled(width, torch.float32, value, near_rows))
-        self._show("weights", weights)
+        self._publish("state", self._filled(width, torch.float32, value, device_rows))
+        self._publish("weights", weights)
         self.view.initial_state, self._rule = value, rule
 
     def copy_to(self, device: torch.device) -> "Shard":
         """The same rows in the same order, with their state and changes."""
         twin = Shard(self._spec, device, self._columns, self._widest)
-        twin.view.spread = self.view.spread
+        twin.view.shard_ranks = self.view.shard_ranks
         if self._rule is not None:
             twin.reset_state(self._rule)
         if self.changes is not None:
             twin.track_changes().add_deleted(*self.changes.deleted())
             twin.view.generation = self.view.generation
         twin.reserve(self._index_rows if self._spec.storage.reserve else len(self))
-        for name, pages in self.planes.items():
-            twin.planes[name].copy_from(pages, len(self))
+        for name, pages in self.fields.items():
+            twin.fields[name].copy_from(pages, len(self))
         twin.view.size = len(self)
         kernels.shard.reindex(twin.view)
         return twin
@@ -140,14 +144,14 @@ class Shard:
     def track_changes(self) -> ChangeLog:
         """From now on, stamps rows and logs deletions."""
         if self.changes is None:
-            self._add_plane("stamps", 1, torch.int32, 1)
-            self.changes = ChangeLog(self.view, self.planes["stamps"])
+            self._add_field("stamps", 1, torch.int32, 1)
+            self.changes = ChangeLog(self.view, self.fields["stamps"])
         return self.changes
 
     def bytes_for(self, rows: int) -> int:
         """About how much memory that many rows take."""
         index = kernels.shard.BUCKET_BYTES / (_MAX_LOAD * kernels.shard.BUCKET_LANES)
-        return int(rows * (index + sum(pages.row_bytes for pages in self.planes.values())))
+        return int(rows * (index + sum(pages.row_bytes for pages in self.fields.values())))
 
     def reserve(self, new_rows: int) -> None:
         """Makes room for more rows. It may move rows, but a failure loses none."""
@@ -155,7 +159,7 @@ class Shard:
         if rows > MAX_ROWS:
             raise table_error(self.name, f"a rank holds at most {MAX_ROWS:,} rows; use more ranks")
         try:
-            for pages in self.planes.values():
+            for pages in self.fields.values():
                 pages.reserve(rows)
             if rows > self._index_rows:
                 self._rebuild_index(max(rows, int(self._index_rows * _INDEX_GROWTH)))
@@ -164,17 +168,17 @@ class Shard:
             raise table_error(self.name, f"{problem}; the table is unchanged ({error})") from error
 
     def _rebuild_index(self, rows: int) -> None:
-        if "scores" in self.planes:
+        if "scores" in self.fields:
             entries = max(rows // _ROWS_PER_QUEUE_ENTRY, 64)
             self._queue = allocate_for_table((entries, 2), torch.int64, self.device)
             queue = self.view.queue
-            queue.heap, queue.capacity = self._queue.data_ptr(), len(self._queue)
+            queue.heap, queue.capacity = kernels.address(self._queue), len(self._queue)
             queue.size, queue.filled = 0, False
         count = math.ceil(rows / (_MAX_LOAD * kernels.shard.BUCKET_LANES))
         # The old index is freed before the new one is touched: the keys' pages are the source.
         size = count, kernels.shard.BUCKET_BYTES
         self._buckets = allocate_for_table(size, torch.uint8, self.device)
-        self.view.index.buckets = self._buckets.data_ptr()
+        self.view.index.buckets = kernels.address(self._buckets)
         self.view.index.num_buckets = count
         self._index_rows = rows
         self._buckets.zero_()
@@ -182,55 +186,62 @@ class Shard:
 
     def find(self, keys_N: Tensor) -> Tensor:
         """Each key's row number, or -1, on the keys' device."""
-        return kernels.shard.find(self.view, self._here(keys_N)).to(keys_N.device)
+        return kernels.shard.find(self.view, self._on_device(keys_N)).to(keys_N.device)
 
-    def _here(self, tensor: Tensor) -> Tensor:
+    def _on_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device).contiguous()
 
     def read(self, keys_N: Tensor) -> Tensor:
-        """The keys' stored or first rows, in float32."""
+        """The keys' stored rows or initial values, in float32."""
         words = allocate((len(keys_N), self.view.row_words()), torch.float32, self.device)
         count_11 = torch.tensor([[len(keys_N)]], device="cpu")
-        kernels.exchange.serve([self.view], False, count_11, self._here(keys_N), words)
+        kernels.lookup.serve_rows([self.view], False, count_11, self._on_device(keys_N), words)
         return words.view(self._dtype)[:, : self.weights.width].float().contiguous()
 
     def reserve_for(self, keys_N: Tensor) -> None:
         self.reserve(int((self.find(keys_N) < 0).sum()))
 
-    def take(self, rows: range | Tensor, names: Iterable[str] | None = None) -> dict[str, Tensor]:
-        """Copies of the rows' entries, by plane, on the shard's device."""
-        copies = {name: self.planes[name].take(rows) for name in names or self.planes}
+    def take(self, rows: range | Tensor, names: Iterable[str] | None = None) -> Records:
+        """Copies of the rows' entries, by field, on the shard's device."""
+        copies = {name: self.fields[name].take(rows) for name in names or self.fields}
         return {name: copy[:, 0] if name in _SCALARS else copy for name, copy in copies.items()}
 
     def put(self, records: Mapping[str, Tensor], new_score: int = 0) -> None:
-        """Stores "keys" with their "weights" and any other planes. A key's first record wins.
+        """Stores "keys" with their "weights" and any other fields. A key's first record wins.
 
-        In a plane that is left out, a stored key keeps its entry, and a new one gets fresh state
+        In a field that is left out, a stored key keeps its entry, and a new one gets fresh state
         and `new_score`.
         """
-        keys_N, first_new = self._here(records["keys"]), len(self)
+        keys_N, first_new = self._on_device(records["keys"]), len(self)
         values = {
             name: records[name]
-            .to(self.device, self.planes[name].dtype)
-            .reshape(len(keys_N), self.planes[name].width)
+            .to(self.device, self.fields[name].dtype)
+            .reshape(len(keys_N), self.fields[name].width)
             .contiguous()
             for name in {*records, "weights"} - {"keys"}
         }
         self.reserve_for(keys_N)
         rows_N = kernels.shard.insert(self.view, keys_N)
         for name, entries in values.items():
-            self.planes[name].put(rows_N, entries)
+            self.fields[name].put(rows_N, entries)
         if "scores" in values:
-            self.set_scores(rows_N, self.planes["scores"].take(rows_N)[:, 0])
-        elif "scores" in self.planes:
+            self.set_scores(rows_N, self.fields["scores"].take(rows_N)[:, 0])
+        elif "scores" in self.fields:
             new_rows = torch.arange(first_new, len(self), device=self.device)
             self.set_scores(new_rows, torch.full_like(new_rows, new_score))
 
     def set_scores(self, rows_N: Tensor, scores_N: Tensor) -> None:
-        kernels.shard.set_scores(self.view, self._here(rows_N), self._here(scores_N))
+        kernels.shard.set_scores(self.view, self._on_device(rows_N), self._on_device(scores_N))
+
+    def scores_of(self, rows_N: Tensor) -> Tensor:
+        """Each row's score, or `NO_SCORE` if the row is -1 or the shard keeps no scores."""
+        scores_N = torch.full_like(rows_N, NO_SCORE)
+        if "scores" in self.fields:
+            scores_N[rows_N >= 0] = self.fields["scores"].take(rows_N[rows_N >= 0])[:, 0]
+        return scores_N
 
     def erase(self, keys_N: Tensor) -> None:
-        keys_N = self._here(keys_N)
+        keys_N = self._on_device(keys_N)
         if self.changes is not None:
             rows_N = self.find(keys_N)
             self.changes.note_erasing(keys_N[rows_N >= 0], rows_N[rows_N >= 0])
@@ -244,4 +255,4 @@ class Shard:
         if self.changes is not None:
             self.view.generation = 0
             self.changes = None
-            self._add_plane("stamps", 0, torch.int32, 0)
+            self._add_field("stamps", 0, torch.int32, 0)

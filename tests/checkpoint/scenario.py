@@ -81,12 +81,14 @@ def snapshot(model):
     for name, table in tables.items():
         shard, changes = table.shard, table.shard.changes
         found[name, "rows"] = shard.take(range(len(shard)))
-        if table.candidates is not None:
-            found[name, "candidates"] = table.candidates.take(range(len(table.candidates)))
+        if table.admission_counts is not None:
+            found[name, "candidates"] = table.admission_counts.take(
+                range(len(table.admission_counts))
+            )
         if changes is not None:
             found[name, "deleted"] = dict(zip(("keys", "when"), changes.deleted(), strict=True))
         generation = changes and changes.generation
-        found[name, "facts"] = repr((table.steps, table.clock, generation, table.exports))
+        found[name, "facts"] = repr((table.optimizer.steps, table.clock, generation, table.exports))
         found[name, "inserts"] = table.counters.inserts
     return found
 
@@ -125,8 +127,8 @@ def shares(model):
     tables = {m.name: m for m in modules.modules() if isinstance(m, de.Table)}
     found = {}
     for name, table in tables.items():
-        place, rule = table._sharded.placement, table._sharded.rule
-        found[name] = place.copy, (place.spread, rule), snapshot(table)
+        place, rule = table._sharded.placement, table._sharded.optimizer.rule
+        found[name] = place.replica_id, (place.shard_ranks, rule), snapshot(table)
     return found
 
 
@@ -149,14 +151,14 @@ def _side_by_side(name, group, holders, rule):
     """The snapshots of a column-wise table, as if its first part had every column."""
     parts = [group[rank] for rank in holders]
     assert not any(len(g[name, "rows"]["keys"]) for r, g in enumerate(group) if r not in holders)
-    planes = [dict(part[name, "rows"]) for part in parts]
+    fields = [dict(part[name, "rows"]) for part in parts]
     rows = {}
     if count := {de.Adam: 2, de.Adagrad: 1}.get(type(rule)):
-        moments = zip(*(each.pop("state").chunk(count, 1) for each in planes), strict=True)
+        moments = zip(*(each.pop("state").chunk(count, 1) for each in fields), strict=True)
         rows["state"] = torch.cat([piece for moment in moments for piece in moment], 1)
-    rows["weights"] = torch.cat([each.pop("weights") for each in planes], 1)
-    common = [{**part, (name, "rows"): rest} for part, rest in zip(parts, planes, strict=True)]
+    rows["weights"] = torch.cat([each.pop("weights") for each in fields], 1)
+    common = [{**part, (name, "rows"): rest} for part, rest in zip(parts, fields, strict=True)]
     first, *others = (merged([{**each, (name, "inserts"): 0}]) for each in common)
     assert all(other == first for other in others)
-    assert all(each["keys"].equal(planes[0]["keys"]) for each in planes)
-    return [{**parts[0], (name, "rows"): planes[0] | rows}]
+    assert all(each["keys"].equal(fields[0]["keys"]) for each in fields)
+    return [{**parts[0], (name, "rows"): fields[0] | rows}]

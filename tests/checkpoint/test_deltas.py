@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import nn
 
 import megatron_dynemb as de
-from megatron_dynemb.checkpoint.export_format import Export
-from megatron_dynemb.parallel import binding
-from megatron_dynemb.parallel.placement import Site
+from megatron_dynemb.checkpoint.exports.export_format import Export
+from megatron_dynemb.table import setup
+from megatron_dynemb.table.placement import ParallelContext
 from tests.checkpoint.served import Model, assert_same, merged, rows_of, serve, start, step
 from tests.oracle import stored_rows
 from tests.probes import error_of, ids
@@ -108,8 +108,8 @@ def export_from_stages(path):
     """The first and last stage share a table, the last has one more, and the middle has none."""
     names = [["tied"], [], ["tied", "head"]][dist.get_rank()]
     tables = nn.ModuleList(de.Table(name, 2) for name in names)
-    site = Site(dist.get_rank(), tie_stages=True)
-    binding.bind([table._sharded for table in tables], site, timedelta(seconds=60))
+    site = ParallelContext(dist.get_rank(), tie_stages=True)
+    setup.place_tables([table._sharded for table in tables], site, timedelta(seconds=60))
     token = None
     for turn in range(3):
         for table in tables:

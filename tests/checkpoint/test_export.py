@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 import megatron_dynemb as de
-from megatron_dynemb.checkpoint import exporting, saving, serving, writer
+from megatron_dynemb.checkpoint import saving, writer
+from megatron_dynemb.checkpoint.exports import exporting, serving
 from tests.checkpoint.served import (
     EDGE_KEYS,
     Model,

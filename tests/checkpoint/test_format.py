@@ -40,7 +40,7 @@ def test_records_and_options_come_back(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "BLOCK_BYTES", 200)
     whole = records(1000)
     cuts = [(0, 1), (1, 1), (1, 700), (700, 1000)]
-    write(tmp_path, *({name: plane[a:b] for name, plane in whole.items()} for a, b in cuts))
+    write(tmp_path, *({name: field[a:b] for name, field in whole.items()} for a, b in cuts))
 
     table = Checkpoint(tmp_path).table(NAME)
     assert table.rows == 1000 and len(table.sections["rows"].parts) > 1
@@ -48,7 +48,7 @@ def test_records_and_options_come_back(tmp_path, monkeypatch):
     assert table.saved.optimizer.make_rule() == de.Adam(betas=(0.5, 0.6))
     assert table.saved.optimizer.steps == 7
     torch.testing.assert_close(joined(table.batches()), whole, rtol=0, atol=0)
-    assert list(next(table.batches(planes=["keys"]))) == ["keys"]
+    assert list(next(table.batches(fields=["keys"]))) == ["keys"]
 
 
 def test_the_safetensors_library_reads_the_files(tmp_path):

@@ -8,7 +8,8 @@ import shutil
 import pytest
 
 import megatron_dynemb as de
-from megatron_dynemb.checkpoint import Checkpoint, dump_files, dump_import
+from megatron_dynemb.checkpoint import Checkpoint
+from megatron_dynemb.checkpoint.dynamicemb import dump_files, importing
 from tests.checkpoint.dumps import write_dump
 from tests.checkpoint.served import assert_same, rows_of, serve, start, step
 from tests.probes import error_of
@@ -57,7 +58,7 @@ def test_a_newer_export_is_refused(tmp_path):
 def import_error(dump, target):
     def convert():
         tables = [dump_files.open_table(*item) for item in dump_files.find_tables(dump).items()]
-        dump_import.import_dump(tables, target)
+        importing.import_dump(tables, target)
 
     error = error_of(convert)
     if error is None:

@@ -75,7 +75,7 @@ def test_the_model_loads_without_optimizer_state(tmp_path, saved):
     loaded = merged([run.snapshot()])
     assert without_optimizer(loaded) == without_optimizer(saved)
     assert not any(any(record["state"]) for record in loaded["items", "rows"])
-    assert run.model.items._sharded.steps == 0
+    assert run.model.items._sharded.optimizer.steps == 0
 
     bare = Model(seed=1)
     de.load(bare, None, tmp_path)

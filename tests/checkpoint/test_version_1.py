@@ -21,5 +21,5 @@ def test_a_checkpoint_from_two_ranks_still_loads():
     records = [whole[key] for key in (*sections, (ODD_NAME, "rows"), "dense")]
     assert hashlib.sha256(json.dumps(records, sort_keys=True).encode()).hexdigest()[:16] == DIGEST
     table = run.model.items._sharded
-    assert (table.steps, table.clock.steps, table.shard.changes.generation) == (4, 4, 1)
+    assert (table.optimizer.steps, table.clock.steps, table.shard.changes.generation) == (4, 4, 1)
     assert run.sparse.param_groups[1]["lr"] == pytest.approx(0.05 * 0.8**4)

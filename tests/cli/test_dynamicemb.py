@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import megatron_dynemb as de
-from megatron_dynemb.checkpoint import dump_files
+from megatron_dynemb.checkpoint.dynamicemb import dump_files
 from tests.checkpoint.dumps import DIM, MODULE, OPTIMIZERS, arrays, read_dump, write_dump
 from tests.cli.commands import output_of, refusal_of
 from tests.oracle import stored_rows
@@ -149,7 +149,7 @@ def test_namesakes_in_two_modules_stay_apart_and_tables_can_be_chosen(tmp_path):
 def test_settings_that_were_saved_on_windows(tmp_path, encoding):
     file = write_dump(tmp_path / "dump", iters=7.0) / "items_opt_args.json"
     file.write_text(file.read_text(), encoding, newline="\r\n")
-    assert imported(tmp_path)[0]._sharded.steps == 7
+    assert imported(tmp_path)[0]._sharded.optimizer.steps == 7
 
 
 def without(*kinds):

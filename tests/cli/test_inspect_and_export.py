@@ -59,7 +59,7 @@ def test_inspect_describes_a_checkpoint(job):
     assert items["bytes"] == sum(f.stat().st_size for f in path.glob("saved/*/table-0001-*"))
     assert items["optimizer"] == {"kind": "Adam", "steps": 3}
     assert (items["counted_keys"], items["tokens"]) == (1, tokens)
-    stored = dict(zip(*(plane.tolist() for plane in merged(rows)["items"]), strict=True))
+    stored = dict(zip(*(field.tolist() for field in merged(rows)["items"]), strict=True))
     assert [sample["row"] for sample in items["samples"]] == [
         stored[sample["key"]] for sample in items["samples"]
     ]
@@ -121,7 +121,7 @@ def test_safetensors_are_read_by_a_server_and_by_their_own_library(job, tmp_path
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_parquet_has_every_row_in_a_file_named_for_its_table(job, tmp_path, monkeypatch, dtype):
     pq = pytest.importorskip("pyarrow.parquet")
-    monkeypatch.setattr("megatron_dynemb.checkpoint.parquet.ROW_GROUP_BYTES", 100)
+    monkeypatch.setattr("megatron_dynemb.checkpoint.exports.parquet.ROW_GROUP_BYTES", 100)
     path, _, rows = job
     output_of("export", path / "saved", tmp_path / "out", "--format", "parquet", "--dtype", dtype)
     files = {"items": "items.parquet", TAGS: "%2E.%2Fta%2Fgs%20%C3%A9.parquet"}

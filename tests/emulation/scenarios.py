@@ -111,7 +111,7 @@ def training(device, dim, *options, bags=20, calls=1, shift=0, learn_weights=Fal
         torch.autograd.backward(outputs, upstream)
         de.finalize_embedding_grads(collection)
         exact += [tensor.detach().cpu() for tensor in (*outputs, *table.grad())]
-        exact.append(kernels.step.count_zeros([table._sharded.sums.view]))
+        exact.append(kernels.step.count_zeros([table._sharded.step.owner_grads.view]))
         sums += [each.grad.cpu() for each in weights if learn_weights]
         sums.append(optimizer.clip_grad_norm_(torch.inf).cpu())
         optimizer.step()

@@ -12,7 +12,7 @@ from pathlib import Path
 from megatron_dynemb.kernels import library
 from tests.emulation import device
 keys = torch.zeros(3, dtype=torch.int64, device=device.install(Path(sys.argv[1])))
-library.run(keys.device, "owners", keys.data_ptr(), 4, 2, keys.data_ptr())
+library.run(keys.device, library.native.owners, keys.data_ptr(), 4, 2, keys.data_ptr())
 keys.cpu()
 """
 

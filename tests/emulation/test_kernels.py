@@ -21,7 +21,7 @@ ELEMENTWISE_RULES = ["SGD", "Adam", "Adagrad"]
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("dim", WIDTHS)
-def test_first_rows_outputs_and_updates_have_the_bits_of_the_cpu(accelerator, dim, dtype):
+def test_initial_values_outputs_and_updates_have_the_bits_of_the_cpu(accelerator, dim, dtype):
     for rule in ELEMENTWISE_RULES:
         assert_same_as_on_cpu(training, accelerator, dim, rule, dtype, learn_weights=rule == "SGD")
 

@@ -22,15 +22,15 @@ class Mutant(NamedTuple):
 
 
 MUTANTS = {
-    "a dropped __syncwarp": Mutant("accumulate.cu", "team.sync()", "void()", "training", WRONG),
+    "a dropped __syncwarp": Mutant("segmented_sum.cu", "team.sync()", "void()", "training", WRONG),
     "a sync of the whole warp": Mutant(
         "accumulate.cu", "team.sum(size)", "__shfl_sync(~0U, size, 31)", "training", f"lane|{WRONG}"
     ),
     "a hot key's span one short": Mutant(
-        "accumulate.cu", "i % kSpan == 0", "(i + 1) % kSpan == 0", "hot keys", WRONG
+        "segmented_sum.cu", "i % kSpan == 0", "(i + 1) % kSpan == 0", "hot keys", WRONG
     ),
     "a sum that starts from garbage": Mutant(
-        "accumulate.cu", "touched ? row : nullptr", "row", "training", WRONG
+        "segmented_sum.cu", "touched ? row : nullptr", "row", "training", WRONG
     ),
     "a long bag out of order": Mutant(
         "pool.cu",
@@ -53,7 +53,7 @@ MUTANTS = {
         "slots.cu", "run.end - run.begin", "run.end - run.begin + 1", "training", "illegal address"
     ),
     "a stale entry is evicted": Mutant(
-        "eviction.cu", "*shard.scores.at<int64_t>(row) == rank.score", "true", "eviction", WRONG
+        "eviction.cu", "*shard.scores.at<int64_t>(row) == entry.score", "true", "eviction", WRONG
     ),
     "a download that does not wait": Mutant(
         "context.cu", "cudaStreamSynchronize(stream_)", "cudaSuccess", "hot keys", "."

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import megatron_dynemb as de
-from megatron_dynemb.parallel import streams as side_streams
+from megatron_dynemb.comm import streams as side_streams
 from tests import devices
 from tests.emulation import device as emulation
 from tests.emulation import scenarios, streams

@@ -45,7 +45,7 @@ def test_a_constant():
     assert de.Table("t", 3, init=de.Constant(value=0.25)).read(ids(1, 2)).unique() == 0.25
 
 
-def test_a_first_row_depends_on_seed_name_and_key_alone():
+def test_a_initial_value_depends_on_seed_name_and_key_alone():
     torch.manual_seed(1)
     row = de.Table("t", 8).read(ids(5))
     torch.manual_seed(2)
@@ -55,7 +55,7 @@ def test_a_first_row_depends_on_seed_name_and_key_alone():
         assert (other != row).all()
 
 
-def test_first_rows_never_change_between_releases():
+def test_initial_values_never_change_between_releases():
     """Keys that were never stored read as these, so saved models depend on them."""
     assert de.Table("items", 3, seed=7).read(ids(-1))[0].tolist() == [
         0.012558885850012302,

@@ -98,7 +98,7 @@ class Case:
         table = de.Table(name, WIDTH, init=de.Normal(std=0.5), **self.tables[name])
         return table.to(devices.current()).requires_grad_(name not in self.frozen)
 
-    def first_rows(self, name):
+    def initial_values(self, name):
         return self.new_table(name).read(self.keys).to(self.keys.device)
 
     def batch(self, step):

@@ -32,8 +32,8 @@ def train_with_evaluations(case, counts, job_class):
 def expected_total(case, counts, trained):
     tables = {}
     for name, (keys, rows) in trained.rows.items():
-        first_rows = case.first_rows(name)
-        tables[name] = table = OracleTable(case.keys, first_rows, "SGD", lr=0.0)
+        initial_values = case.initial_values(name)
+        tables[name] = table = OracleTable(case.keys, initial_values, "SGD", lr=0.0)
         table.weight.data[table.index(keys)] = rows
     batches = (
         cases.split(case.batch(UNSEEN_STEP + index), case.dp, 1)[rank]

@@ -145,7 +145,7 @@ class Run:
 
 
 def options_named(run, setting):
-    from megatron_dynemb.mcore.pretrain_options import unsupported_options
+    from megatron_dynemb.mcore.pretrain.options import unsupported_options
 
     path, _, value = setting.partition("=")
     *parents, name = path.split(".")

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 import megatron_dynemb as de
-from megatron_dynemb.nn import unstepped
+from megatron_dynemb.nn import step_guard
 from tests import devices
 from tests.mcore import groups
 from tests.mcore.cases import STEPS
@@ -65,7 +65,7 @@ def fail_before_the_first_update(folder):
     restart(folder / "store")
     job = Saving(case_of(dp=2)).run(1)
     dense = torch.optim.SGD([torch.zeros(1)])
-    for _ in range(unstepped.PATIENCE_IN_STEPS + 1):
+    for _ in range(step_guard.PATIENCE_IN_STEPS + 1):
         dense.step()
     return job.tables["items"].num_rows()
 

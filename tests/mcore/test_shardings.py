@@ -47,7 +47,7 @@ class Reading(Job):
     def update(self):
         for name, table in self.tables.items():
             on_owners = self.case.tables[name]["exchange"].pooling == "owner"
-            assert bool(table._sharded.recordings) == on_owners
+            assert bool(table._sharded.step.pending_bag_grads) == on_owners
         return super().update()
 
 

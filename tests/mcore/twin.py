@@ -64,8 +64,8 @@ class _Table:
         self.scale = options.get("exchange", de.Exchange()).scale
         settings = dataclasses.asdict(self.rule) | {"lr": 0.0}
         del settings["clip"]
-        first_rows = case.first_rows(name)
-        self.oracle = OracleTable(case.keys, first_rows, type(self.rule).__name__, **settings)
+        initial_values = case.initial_values(name)
+        self.oracle = OracleTable(case.keys, initial_values, type(self.rule).__name__, **settings)
         self.oracle.weight.requires_grad_(name not in case.frozen)
 
     def step(self, lr, decay):

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import megatron_dynemb as de
-from megatron_dynemb.nn import unstepped
+from megatron_dynemb.nn import step_guard
 from tests.probes import error_of, ids
 
 
@@ -27,15 +27,15 @@ def test_an_optimizer_that_is_never_stepped_raises():
     model = make_model()
     optimizer = de.EmbeddingOptimizer(model)
     with pytest.raises(de.TableError, match=r"'items'.*the table's own has taken none"):
-        train(model, unstepped.PATIENCE_IN_STEPS + 1)
+        train(model, step_guard.PATIENCE_IN_STEPS + 1)
     optimizer.step()
-    train(model, unstepped.PATIENCE_IN_STEPS + 1)  # from now on, the user decides
+    train(model, step_guard.PATIENCE_IN_STEPS + 1)  # from now on, the user decides
 
 
 def test_a_loop_with_no_optimizer_at_all_raises():
     model = make_model()
     with pytest.raises(de.TableError, match="no optimizer steps it"):
-        for _ in range(unstepped.PATIENCE_IN_BACKWARDS + 1):
+        for _ in range(step_guard.PATIENCE_IN_BACKWARDS + 1):
             model(ids(1)).sum().backward()
 
 
@@ -64,4 +64,4 @@ def test_a_warm_up_before_a_resume_is_forgotten():
     optimizer.zero_grad()
     optimizer.load_state_dict(state)
     optimizer.step()
-    assert error_of(train, model, unstepped.PATIENCE_IN_STEPS + 1) is None
+    assert error_of(train, model, step_guard.PATIENCE_IN_STEPS + 1) is None

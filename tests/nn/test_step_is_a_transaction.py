@@ -6,8 +6,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import megatron_dynemb as de
-from megatron_dynemb.parallel import working_set
-from megatron_dynemb.store import memory
+from megatron_dynemb.store import memory, working_set
 from tests import workload
 from tests.probes import error_of, first_column, ids, zero_table
 
@@ -35,7 +34,7 @@ def test_finalize_aggregates_and_only_the_step_updates(ranks):
 def _discarded_round_first(model, forward, batches, next_batches):
     model.sparse(next_batches[0][0])["mean"].sum().backward()
     de.finalize_embedding_grads(model)
-    model.sparse["mean"].table._sharded.optimizer().zero_grad()
+    model.sparse["mean"].table._sharded.optimizer.owner.zero_grad()
     workload.one_by_one(model, forward, batches, next_batches)
 
 

@@ -22,7 +22,7 @@ def test_every_value_reads_back(dtype):
 
 
 @pytest.mark.parametrize("std", [1e-7, 1e-4, 1.0, 1e5])
-def test_first_rows_are_rounded_as_torch_rounds(dtype, std):
+def test_initial_values_are_rounded_as_torch_rounds(dtype, std):
     keys, init = torch.arange(2000), de.Normal(std=std)
     narrow = de.Table("t", 33, init=init, storage=de.Storage(dtype=dtype))
     same(narrow.read(keys), de.Table("t", 33, init=init).read(keys).to(dtype).float())

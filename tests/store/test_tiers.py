@@ -27,33 +27,33 @@ def train(embedding, optimizer, keys):
     optimizer.step()
 
 
-def near_keys(table):
+def device_tier_keys(table):
     """By the addresses of the rows, not by what the policy says of itself."""
     shard = table._sharded.shard
-    keys, count = shard.take(range(len(shard)))["keys"], sum(map(len, shard.weights._near))
+    keys, count = shard.take(range(len(shard)))["keys"], sum(map(len, shard.weights._device_tier))
     return set(keys[:count].tolist())
 
 
-def test_hot_rows_come_near_and_give_way_when_others_get_hot(monkeypatch):
+def test_hot_rows_come_to_the_device_and_give_way_when_others_get_hot(monkeypatch):
     monkeypatch.setattr(tiers, "HALF_LIFE", 2)
     table, *parts = tiered(40)
     train(*parts, torch.arange(1000))
-    assert near_keys(table) == set(range(40))
+    assert device_tier_keys(table) == set(range(40))
     for hot in (range(500, 540), range(900, 940)):
         for step in range(16):
             passing = torch.arange(100, 120) + 20 * step
             train(*parts, torch.cat([ids(*hot).repeat(3), passing]))
-        assert near_keys(table) == set(hot)
+        assert device_tier_keys(table) == set(hot)
     stats = table.stats()
     assert (stats.rows, stats.host_rows, stats.promotions) == (1000, 960, 80)
     assert first_column(table, 0, 100, 500, 900) == [-1, -3, -49, -49]
 
 
-def test_rows_of_equal_heat_stay_where_they_are():
+def test_rows_with_equal_use_counts_stay_where_they_are():
     table, *parts = tiered(10)
     for _ in range(20):
         train(*parts, torch.arange(30))
-    assert near_keys(table) == set(range(10)) and table.stats().promotions == 0
+    assert device_tier_keys(table) == set(range(10)) and table.stats().promotions == 0
 
 
 def test_rows_move_only_in_a_step_that_is_taken():
@@ -68,25 +68,25 @@ def test_rows_move_only_in_a_step_that_is_taken():
     embedding.prefetch(hot)
     embedding(hot).sum().backward()
     de.finalize_embedding_grads(embedding)
-    assert near_keys(table) == {0, 1}
+    assert device_tier_keys(table) == {0, 1}
     optimizer.step()
-    assert near_keys(table) == {7, 8}
+    assert device_tier_keys(table) == {7, 8}
 
 
-@pytest.mark.parametrize(("budget", "near"), [(0, 0), (59, 0), (6000, 100), (10**9, 5000)])
-def test_the_budget_covers_rows_and_their_state(monkeypatch, budget, near):
+@pytest.mark.parametrize(("budget", "device_rows"), [(0, 0), (59, 0), (6000, 100), (10**9, 5000)])
+def test_the_budget_covers_rows_and_their_state(monkeypatch, budget, device_rows):
     monkeypatch.setattr(pages, "PAGE_BYTES", 1024)
     table = de.Table("t", 5, storage=de.Storage(device_bytes=budget))
     keys = torch.arange(5000)
     table.write(keys, rows := torch.randn(5000, 5))
     de.EmbeddingOptimizer(de.Embedding(table))  # Adam's state takes two thirds of the budget
-    planes = [table._sharded.shard.planes[name] for name in ("weights", "state")]
-    on_device = [page for plane in planes for page in plane._near]
-    on_host = [page for plane in planes for page in plane._far]
+    fields = [table._sharded.shard.fields[name] for name in ("weights", "state")]
+    on_device = [page for field in fields for page in field._device_tier]
+    on_host = [page for field in fields for page in field._host_tier]
     assert sum(page.nbytes for page in on_device) <= budget
     assert {page.device for page in on_device} <= {table.device}
     assert all(page.is_cpu and (table.device.type == "cpu" or page.is_pinned()) for page in on_host)
-    assert table.stats().host_rows == 5000 - near
+    assert table.stats().host_rows == 5000 - device_rows
     assert torch.equal(table.read(keys), rows)
 
 
@@ -175,6 +175,6 @@ def test_torchs_rounding_of_pinned_blocks_wastes_little(monkeypatch, device):
     monkeypatch.setattr(pages, "PAGE_BYTES", 2**14)
     shard = de.Table("t", 130, storage=de.Storage(device_bytes=0))._sharded.shard
     shard.reserve(20_000)
-    storages = (page.untyped_storage() for page in shard.weights._far)
+    storages = (page.untyped_storage() for page in shard.weights._host_tier)
     blocks = {storage.data_ptr(): storage.nbytes() for storage in storages}
     assert sum(1 << (size - 1).bit_length() for size in blocks.values()) < 1.125 * 20_000 * 520

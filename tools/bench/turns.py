@@ -87,7 +87,7 @@ def _time(phases: Phases, ranks: int) -> dict[str, float]:
 
 
 class _RowCheck:
-    """Made before training, to note the first rows. Collective, like `error`."""
+    """Made before training, to note the initial values. Collective, like `error`."""
 
     def __init__(self, ours: Side, feeds: list[Feed]) -> None:
         assert isinstance(ours, Ours)

@@ -5,6 +5,8 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from megatron_dynemb.files import replacing
+
 MOST_BYTES = 16 << 20
 _FOR_LOGS = MOST_BYTES - (2 << 20)  # the rest is for the summary, and zip's own records
 _PATTERNS = "*.log", "*.jsonl", "*.json", "*/metrics.json", "demo/curves.png"
@@ -14,15 +16,17 @@ _CUT = b"\n[the middle of this file is left out]\n"
 def write(archive: Path, folder: Path, summary: dict[str, Any]) -> None:
     """Replaces the archive by one with the summary and the folder's logs as they are now."""
     sizes = {file: file.stat().st_size for each in _PATTERNS for file in folder.glob(each)}
-    draft, room = archive.with_name(f".{archive.name}.partial"), _FOR_LOGS
-    with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as packed:
+    room = _FOR_LOGS
+    with (
+        replacing(archive) as draft,
+        zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as packed,
+    ):
         packed.writestr("summary.json", json.dumps(summary, indent=1))
         # The smallest first, so that the long ones share what those leave.
         for done, file in enumerate(sorted(sizes, key=sizes.__getitem__)):
             content = _ends_of(file, room // (len(sizes) - done))
             packed.writestr(str(file.relative_to(folder)), content)
             room -= len(content)
-    draft.replace(archive)
 
 
 def _ends_of(path: Path, most: int) -> bytes:

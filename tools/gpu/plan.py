@@ -17,8 +17,14 @@ ROOT = Path(__file__).resolve().parents[2]
 STAGES = "build", "smoke", "demo", "benchmark", "sanitizer", "tests", "megatron"
 
 # One job each, the longest first. With a GPU, tests/emulation's kernels compare it with the CPU.
-_TESTS = [["tests/parallel"], ["tests/checkpoint"], ["tests/nn"], ["tests/kernels", "tests/store"]]
-_TESTS.append(["tests/emulation/test_kernels.py"])
+_TESTS = [
+    ["tests/train", "tests/table"],
+    ["tests/checkpoint", "tests/records"],
+    ["tests/policies", "tests/ops"],
+    ["tests/nn", "tests/comm"],
+    ["tests/kernels", "tests/store"],
+    ["tests/emulation/test_kernels.py"],
+]
 _WITH_MEGATRON = ["tests/mcore", "tests/recipes/hstu/test_steps.py"]
 _TINY_BENCHMARK = "--tables=2", "--rows=600", "--host-rows=600", "--ids=100", "--steps=2"
 _NEEDS = {

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import ArrayLike
 
-from megatron_dynemb.nn.hashing import HASH_VERSION, hash_keys
+from megatron_dynemb.ops.hashing import HASH_VERSION, hash_keys
 from megatron_dynemb.recipes.baskets import Ints, offsets_of
 from megatron_dynemb.recipes.logs.errors import LogError, shown
 

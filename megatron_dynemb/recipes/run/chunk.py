@@ -8,7 +8,7 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
-from megatron_dynemb.checkpoint import job
+from megatron_dynemb.comm import job
 
 
 class Chunk(MegatronModule):

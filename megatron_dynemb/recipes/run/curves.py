@@ -4,7 +4,8 @@ from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
-from megatron_dynemb.recipes.run.folder import VERSION, RunFolder, read_json, replacing, write_json
+from megatron_dynemb.files import replacing
+from megatron_dynemb.recipes.run.folder import VERSION, RunFolder, read_json, write_json
 from megatron_dynemb.recipes.run.recipe import Scores
 from megatron_dynemb.recipes.run.settings import RecipeError
 

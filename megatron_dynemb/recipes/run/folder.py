@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from megatron_dynemb.files import UNFINISHED, replacing
 from megatron_dynemb.recipes.run.settings import (
     RecipeConfig,
     RecipeError,
@@ -21,7 +22,6 @@ from megatron_dynemb.recipes.run.settings import (
 )
 
 _FORMAT, VERSION = "megatron-dynemb run", 1
-_UNFINISHED = ".unfinished"
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class RunFolder:
                 return
             except OSError as error:
                 raise self._unwritable(error) from None
-            if set(names) - {self.config.name + _UNFINISHED}:
+            if set(names) - {self.config.name + UNFINISHED}:
                 raise RecipeError(f"{str(self)!r} has files and is not a run: name another folder")
             return
         saved = self.read_config({config.recipe.model: type(config.recipe)})
@@ -152,13 +152,3 @@ def read_json(path: Path) -> dict[str, Any]:
 def write_json(path: Path, entries: dict[str, Any]) -> None:
     with replacing(path) as draft:
         draft.write_text(json.dumps(entries, indent=1) + "\n")
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A name to write under, which becomes `path` once the file is whole."""
-    draft = path.with_name(path.name + _UNFINISHED)
-    yield draft
-    with draft.open("rb") as file:
-        os.fsync(file.fileno())
-    draft.replace(path)

@@ -11,11 +11,12 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from megatron_dynemb.checkpoint import job as ranks
 from megatron_dynemb.checkpoint.reader import Checkpoint, holds_tables
 from megatron_dynemb.checkpoint.trees import read_tree
+from megatron_dynemb.comm import job as ranks
+from megatron_dynemb.files import replacing
 from megatron_dynemb.recipes.run.curves import Curves
-from megatron_dynemb.recipes.run.folder import RunFolder, replacing
+from megatron_dynemb.recipes.run.folder import RunFolder
 from megatron_dynemb.recipes.run.recipe import Recipe, Scores
 from megatron_dynemb.recipes.run.settings import JobConfig, RecipeError, RunConfig
 from megatron_dynemb.recipes.run.stopping import StopRequests

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 import megatron_dynemb as de
 from megatron_dynemb import mcore
-from megatron_dynemb.checkpoint import job as ranks
+from megatron_dynemb.comm import job as ranks
 from megatron_dynemb.recipes.run.chunk import Chunk
 from megatron_dynemb.recipes.run.recipe import Place, Recipe, moved
 from megatron_dynemb.recipes.run.settings import JobConfig, TrainConfig

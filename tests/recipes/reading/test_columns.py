@@ -23,7 +23,7 @@ def test_names_in_any_case_and_positions(file, content):
 
 @pytest.mark.parametrize("time", ["86400", "1970-01-02 00:00:00", "Fri Jan 2 1970"])
 @pytest.mark.parametrize("title", ["", "Sales\t\t\n"])
-def test_the_first_row_of_a_file_with_no_header_is_an_event(file, time, title):
+def test_the_initial_value_of_a_file_with_no_header_is_an_event(file, time, title):
     path = file(f"{title}a\tb\t{time}\nc\td\t{time}\n")
     assert events(path, user=1, item=2, time=3) == [("a", "b", 86400), ("c", "d", 86400)]
 

@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from megatron_dynemb.files import replacing
 from tools.bench.gpu import report
 from tools.bench.gpu.contest import Contest, draw
 from tools.bench.gpu.modes import DYNAMICEMB, HOST_ROWS, RULES, Mode, modes
@@ -94,9 +95,8 @@ def main(arguments: list[str] | None = None) -> int:
             traceback.print_exc()
             result["error"] = repr(error)[:500]
         if options.json:
-            draft = options.json.with_suffix(".partial")
-            draft.write_text(json.dumps(record, indent=1))
-            draft.replace(options.json)
+            with replacing(options.json) as draft:
+                draft.write_text(json.dumps(record, indent=1))
         gc.collect()  # these tables, before the next ones are made
 
     def contest(result: dict[str, Any]) -> Contest:

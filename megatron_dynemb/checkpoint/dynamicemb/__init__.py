@@ -1,0 +1,1 @@
+"""Reads and writes the dumps of NVIDIA's DynamicEmb."""

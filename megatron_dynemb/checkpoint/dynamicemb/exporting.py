@@ -1,0 +1,92 @@
+"""Writes stored tables as a DynamicEmb dump of world size 1."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from megatron_dynemb.checkpoint.dynamicemb import dump_settings
+from megatron_dynemb.checkpoint.dynamicemb.dump_files import COUNTER_FILES, ROW_FILES, raw_name
+from megatron_dynemb.checkpoint.dynamicemb.dump_settings import AGES, COUNTS, CUSTOM, Settings
+from megatron_dynemb.checkpoint.new_folder import new_folder
+from megatron_dynemb.checkpoint.parts import bytes_of, opened
+from megatron_dynemb.checkpoint.reader import StoredTable
+from megatron_dynemb.config import SGD
+from megatron_dynemb.errors import table_error
+from megatron_dynemb.records.saved_table import SavedTable, from_json
+from megatron_dynemb.store import Records
+
+MAX_DIM = 1024
+_MAX_FILE_NAME = 255
+_STRATEGIES = {"LRU": AGES, "TTL": AGES, "LFU": COUNTS, "CustomScore": CUSTOM}
+
+
+def export_dump(tables: Sequence[StoredTable], path: Path, module: str) -> None:
+    """Streams the tables into the folder `module` of a new folder."""
+    for table in tables:
+        _check(table.saved)
+    with new_folder(path) as dump:
+        (folder := dump / module).mkdir()
+        for table in tables:
+            name, settings = table.saved.name, _settings(table)
+            dump_settings.write(folder / (name + dump_settings.SUFFIX), settings)
+            files = dict(ROW_FILES)
+            if settings.strategy is None:
+                del files["scores"]
+            if table.saved.optimizer is None:
+                del files["state"]
+            _write(folder, name, files, _rows(table, settings))
+            if table.sections["candidates"].parts:
+                _write(folder, name, COUNTER_FILES, _counters(table))
+
+
+def _check(saved: SavedTable) -> None:
+    longest = raw_name(saved.name, COUNTER_FILES["weights"]).encode()
+    if {"/", "\\"} & set(saved.name) or saved.name[:2] == "._" or len(longest) > _MAX_FILE_NAME:
+        raise table_error(
+            saved.name, "DynamicEmb names files after tables, and this is no file name"
+        )
+    if saved.dim > MAX_DIM:
+        raise table_error(saved.name, f"it has dim={saved.dim}; DynamicEmb allows {MAX_DIM:,}")
+
+
+def _settings(table: StoredTable) -> Settings:
+    saved = table.saved
+    scored = any(field.name == "scores" for field in table.sections["rows"].fields)
+    strategy = _STRATEGIES[saved.options["eviction"]["kind"]] if scored else None
+    if saved.optimizer is None:
+        return Settings(rule=SGD(), strategy=strategy, dim=saved.dim)
+    rule, group = saved.optimizer.make_rule(), from_json(saved.optimizer.group)
+    scheduled = {n: group[n] for n in ("lr", "betas", "eps", "weight_decay") if n in group}
+    rule = replace(rule, **{name: v for name, v in scheduled.items() if hasattr(rule, name)})
+    return Settings(rule=rule, iters=saved.optimizer.steps, strategy=strategy, dim=saved.dim)
+
+
+def _rows(table: StoredTable, settings: Settings) -> Iterator[Records]:
+    saved = table.saved
+    now = saved.clock_steps if saved.latest_score is None else saved.latest_score
+    for records in table.batches(fields=[*ROW_FILES]):
+        records["weights"] = records["weights"].float()
+        if settings.strategy == AGES:
+            records["scores"] = (now - records["scores"]).clamp(min=0)
+        elif "scores" in records and (lowest := int(records["scores"].min())) < 0:
+            raise table_error(saved.name, f"it has the score {lowest}; DynamicEmb's are unsigned")
+        yield records
+
+
+def _counters(table: StoredTable) -> Iterator[Records]:
+    for records in table.batches("candidates", [*COUNTER_FILES]):
+        yield {"keys": records["keys"], "weights": records["weights"].long()}
+
+
+def _write(folder: Path, name: str, kinds: Mapping[str, str], batches: Iterable[Records]) -> None:
+    with ExitStack() as stack:
+        paths = {field: folder / raw_name(name, kind) for field, kind in kinds.items()}
+        files = {field: stack.enter_context(opened(path, "xb")) for field, path in paths.items()}
+        for records in batches:
+            keys = records["keys"]
+            for key in keys[(keys >= -4) & (keys < 0)][:1].tolist():
+                problem = f"it has the key {key}, and DynamicEmb reserves -1 to -4"
+                raise table_error(name, f"{problem}; erase those keys before saving")
+            for field, values in records.items():
+                files[field].write(bytes_of(values))

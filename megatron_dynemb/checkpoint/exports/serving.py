@@ -1,0 +1,125 @@
+"""`de.load_export`: fills a model's tables from an export, or brings them up to date by a delta."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from megatron_dynemb.checkpoint.exports.export_format import Export, converted
+from megatron_dynemb.comm import job
+from megatron_dynemb.errors import TableError, table_error
+from megatron_dynemb.nn.model import Model, states_of
+from megatron_dynemb.records import restore
+from megatron_dynemb.records.saved_table import SavedTable, option_in_words
+from megatron_dynemb.store import Records
+from megatron_dynemb.table.sharded_table import ShardedTable
+
+
+class _Loaded(NamedTuple):
+    token: str
+    epoch: int
+    """Whatever changes a table ends an epoch. In a later one it no longer equals the export."""
+
+
+_loaded: WeakKeyDictionary[ShardedTable, _Loaded] = WeakKeyDictionary()
+
+
+def load_export(model: Model, path: str | os.PathLike[str]) -> str:
+    """Loads what `de.export` or `dynemb export` wrote, and returns its token.
+
+    A full export replaces the tables' rows. A delta must be based on the export that was loaded
+    last. Nothing changes until every file has been verified. It needs no process group; with one,
+    it is collective over all ranks. No other thread may use the tables meanwhile.
+
+    Args:
+        model: It may have fewer tables than the export. Its dense weights are left as they are.
+    """
+    label = "de.load_export"
+    export, tables = job.each(label, lambda: (Export.open(path), states_of(model)))
+    where = f"export {os.fspath(path)!r}"
+    found = job.gather(label, lambda: (export.token, len(tables)))
+    if any(token != export.token for token, _ in found):
+        raise TableError(f"ranks find different exports, of which one is {where}")
+    if not any(count for _, count in found):
+        raise TableError("de.load_export got a model that has no de.Table")
+
+    def for_all(action: Callable[[ShardedTable], Any]) -> dict[ShardedTable, Any]:
+        return job.each(label, lambda: {table: action(table) for table in tables})
+
+    for_all(lambda table: _check(table, export, where))
+    growth = for_all(lambda table: _verify(table, export))
+    for_all(lambda table: _reserve(table, growth[table]))
+    for_all(lambda table: _apply(table, export))
+    return export.token
+
+
+def _check(table: ShardedTable, export: Export, where: str) -> None:
+    if table.name not in export.tables:
+        held = ", ".join(map(repr, export.tables))
+        raise table_error(table.name, f"it is not in {where}, which has {held}")
+    saved, ours = export.tables[table.name].saved, SavedTable.of(table.spec).options
+    restore.check_table(table, saved, where)
+    for option in ("missing", "init", "seed") if ours["missing"] == "initial" else ("missing",):
+        if (theirs := saved.options.get(option)) != ours[option]:
+            raise table_error(
+                table.name,
+                f"it has {option}={option_in_words(ours[option])}, but "
+                f"{option}={option_in_words(theirs)} in {where}, so keys that are not stored "
+                "would not read as they did in evaluation",
+            )
+    rows, capacity = export.table_rows[table.name], table.spec.capacity
+    if capacity is not None and rows > capacity:
+        raise table_error(table.name, f"it has capacity={capacity}, but {rows} rows in {where}")
+    if export.base is None:
+        return
+    loaded, delta = _loaded.get(table), f"{where} is a delta on {export.base!r}"
+    if loaded is None:
+        raise table_error(table.name, f"{delta}, and it holds no export; load a full one first")
+    if loaded.epoch != table.step.epoch:
+        problem = "it has been changed since its last export was loaded"
+        raise table_error(table.name, f"{delta}, and {problem}; load a full one first")
+    if loaded.token != export.base:
+        advice = "load the exports between the two, or a full one"
+        raise table_error(table.name, f"{delta}, but it holds {loaded.token!r}; {advice}")
+
+
+def _own(table: ShardedTable, export: Export, section: str) -> Iterator[Records]:
+    for records in export.tables[table.name].batches(section):
+        if len((mine := restore.own_part(table, section, records))["keys"]):
+            yield mine
+
+
+def _verify(table: ShardedTable, export: Export) -> int:
+    """Reads every block, and returns by how many rows this rank's shard will grow."""
+    shard, is_delta = table.shard, export.base is not None
+    growth = 0 if is_delta else -len(shard)
+    for records in _own(table, export, "deleted"):
+        growth -= int((shard.find(records["keys"]) >= 0).sum())
+    for records in _own(table, export, "rows"):
+        converted(table.name, records["weights"], table.spec.storage.dtype)
+        keys = records["keys"]
+        growth += int((shard.find(keys) < 0).sum()) if is_delta else len(keys)
+    return max(growth, 0)
+
+
+def _reserve(table: ShardedTable, rows: int) -> None:
+    epoch = table.step.epoch
+    table.step.end()  # reserving may move rows that slots point at
+    if (loaded := _loaded.get(table)) and loaded.epoch == epoch:
+        _loaded[table] = loaded._replace(epoch=table.step.epoch)
+    table.shard.reserve(rows)
+
+
+def _apply(table: ShardedTable, export: Export) -> None:
+    _loaded.pop(table, None)
+    try:
+        if export.base is None:
+            restore.start_over(table, export.tables[table.name].saved, with_counters=False)
+        for records in _own(table, export, "deleted"):
+            table.shard.erase(records["keys"])
+        for records in _own(table, export, "rows"):
+            table.shard.put(records)
+    except TableError as error:
+        problem = "the export changed after it was verified, and the table is now incomplete"
+        raise table_error(table.name, f"{problem}; load a full one ({error})") from error
+    _loaded[table] = _Loaded(export.token, table.step.epoch)

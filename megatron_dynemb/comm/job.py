@@ -1,0 +1,48 @@
+"""Steps that every rank of the job takes, with or without tables. Each raises on all or on none."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch.distributed as dist
+
+from megatron_dynemb.comm.group import ALONE, Group, raise_on_all_ranks
+from megatron_dynemb.comm.process_groups import timeout_of
+
+T = TypeVar("T")
+
+_gloo_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # for each default process group
+
+
+def world() -> Group:
+    """All ranks, over gloo. It raises when one has died, where NCCL waits and ends the process.
+
+    If the default process group has no gloo, the first call is collective over all ranks.
+    """
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return ALONE
+    default: Any = dist.group.WORLD
+    if "cpu:" in dist.get_backend_config(default):
+        return Group.over(default)
+    if default not in _gloo_groups:
+        _gloo_groups[default] = dist.new_group(timeout=timeout_of(default), backend="gloo")
+    return Group.over(_gloo_groups[default])
+
+
+def each(label: str, action: Callable[[], T]) -> T:
+    """Runs the action on every rank, and returns this rank's result."""
+    with raise_on_all_ranks(label, world()):
+        return action()
+
+
+def gather(label: str, action: Callable[[], T]) -> list[T]:
+    """Runs the action on every rank, and returns all ranks' results."""
+    with raise_on_all_ranks(label, group := world()):
+        result = action()
+    return group.all_gather_object(result)
+
+
+def first(label: str, action: Callable[[], T]) -> T:
+    """Runs the action on rank 0, and returns its result on every rank."""
+    results: list[Any] = gather(label, lambda: action() if world().rank == 0 else None)
+    return results[0]

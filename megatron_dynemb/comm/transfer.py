@@ -1,0 +1,48 @@
+"""A message between ranks, and the wait for it."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from megatron_dynemb.errors import TableError
+
+_SECONDS_AWAKE = 0.002
+
+
+class Transfer(NamedTuple):
+    """A message that may still be arriving."""
+
+    received: Tensor
+    work: Any = None
+    sent: Tensor | None = None  # kept alive until the work ends
+    label: str = ""
+    then: list[Callable[[], None]] | None = None  # to run once, on arrival
+
+    def wait(self) -> Tensor:
+        if self.work is not None:
+            with reporting_lost_ranks(self.label):
+                if self.received.is_cpu:
+                    _stay_awake(self.work)
+                self.work.wait()
+        while self.then:
+            self.then.pop()()
+        return self.received
+
+
+def _stay_awake(work: Any) -> None:
+    """Polls for a moment, since most messages arrive sooner than a sleeping core wakes up."""
+    end = time.perf_counter() + _SECONDS_AWAKE
+    while not work.is_completed() and time.perf_counter() < end:
+        os.sched_yield()
+
+
+@contextmanager
+def reporting_lost_ranks(label: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise TableError(f"{label}: another rank has died or never arrived ({error})") from error

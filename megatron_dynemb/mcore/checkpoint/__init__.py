@@ -1,0 +1,1 @@
+"""Tables in Megatron's checkpoints: streamed beside them, or as its sharded objects."""

@@ -1,0 +1,1 @@
+"""Tables in the training loop of `megatron.training`. `mcore.pretrain` is in loop.py."""

@@ -1,0 +1,93 @@
+"""Streams tables within the checkpoints of ``megatron.training``.
+
+Megatron makes a state dict and then hands it to `dist_checkpointing`, to save or to be filled. The
+first step leaves the tables out, and the second streams them in a folder of the iteration's. That
+is before Megatron marks the iteration as the latest, so it never marks one without its tables.
+"""
+
+import inspect
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from megatron.core import dist_checkpointing
+
+from megatron_dynemb.checkpoint import training
+from megatron_dynemb.checkpoint.loading import Load
+from megatron_dynemb.checkpoint.reader import MEGATRON_SUBFOLDER
+from megatron_dynemb.checkpoint.saving import Groups, save_tables
+from megatron_dynemb.comm import job
+from megatron_dynemb.errors import table_error
+from megatron_dynemb.mcore.attach import attach
+from megatron_dynemb.mcore.sparse_optimizer import groups_of, scheduler_settings
+from megatron_dynemb.nn.model import states_of
+from megatron_dynemb.records.state_dicts import without_any_table
+from megatron_dynemb.table.sharded_table import ShardedTable
+
+
+class StreamedTables:
+    """Stands in for `dist_checkpointing` and `generate_state_dict` in Megatron's training code."""
+
+    def __init__(
+        self, generate: Callable[..., Any], pg_collection: Any, allow_missing: Collection[str]
+    ) -> None:
+        training.check_names(allow_missing)
+        self._generate, self._allow_missing = generate, allow_missing
+        self._pg_collection = pg_collection
+        self._tables: list[ShardedTable] = []
+        self._groups: Groups = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(dist_checkpointing, name)
+
+    def generate_state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        given = inspect.signature(self._generate).bind(*args, **kwargs).arguments
+        if given["optimizer"] is None:  # a run that only evaluates has attached nothing yet
+            attach(given["model"], self._pg_collection)
+        with without_any_table():
+            state = self._generate(*args, **kwargs)
+        self._tables = states_of(given["model"])
+        self._groups = groups_of(given["optimizer"]) if "optimizer" in state else {}
+        return state
+
+    def save(self, state: Any, folder: str, *args: Any, **kwargs: Any) -> Any:
+        """Collective over all ranks. The tables are on disk when it returns, also if async."""
+        request = dist_checkpointing.save(state, folder, *args, **kwargs)
+        if self._names():
+            save_tables(Path(folder, MEGATRON_SUBFOLDER), self._tables, self._groups)
+        return request
+
+    def load(self, state: Any, folder: str, *args: Any, **kwargs: Any) -> Any:
+        """Collective over all ranks."""
+        path, verified = Path(folder, MEGATRON_SUBFOLDER), None
+        names, has_tables = self._names(), job.first("loading tables", path.exists)
+        if names and has_tables:
+            checkpoint = training.open_together(path)
+            verified = Load(checkpoint, self._tables, self._groups, self._allow_missing).verify()
+        else:
+            for name in sorted(names.difference(self._allow_missing)):
+                advice = f"If it is new, pass allow_missing=[{name!r}] to mcore.pretrain"
+                raise table_error(name, f"checkpoint {str(folder)!r} has no tables. {advice}")
+        loaded = dist_checkpointing.load(state, folder, *args, **kwargs)
+        if verified is not None:
+            verified.apply()
+        return loaded
+
+    def _names(self) -> set[str]:
+        """Of all ranks' tables."""
+        return set().union(*job.gather("a checkpoint", lambda: {t.name for t in self._tables}))
+
+
+def keeping_table_rates(load_checkpoint: Callable[..., Any]) -> Callable[..., Any]:
+    """`--override-opt-param-scheduler` gives every group the dense rate. A table has its own."""
+    from megatron.training import get_run_config
+
+    def load(model: Any, optimizer: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+        result = load_checkpoint(model, optimizer, scheduler, *args, **kwargs)
+        if get_run_config().scheduler.override_opt_param_scheduler and groups_of(optimizer):
+            for table, group in groups_of(optimizer).items():
+                group.update(scheduler_settings(table, optimizer.config))
+            scheduler.step(increment=0)
+        return result
+
+    return load

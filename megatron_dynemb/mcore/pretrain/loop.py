@@ -1,0 +1,98 @@
+"""Megatron's training loop, for models that hold tables."""
+
+import contextlib
+import importlib.util
+import inspect
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+
+from megatron_dynemb.mcore import compat
+from megatron_dynemb.mcore.attach import attach
+from megatron_dynemb.mcore.optimizer import get_megatron_optimizer
+from megatron_dynemb.mcore.pretrain.checkpoints import StreamedTables, keeping_table_rates
+from megatron_dynemb.mcore.pretrain.options import refuse_with_tables, unsupported_options
+
+
+def pretrain(*args: Any, allow_missing: Collection[str] = (), **kwargs: Any) -> Any:
+    """Run ``megatron.training.pretrain`` with the same arguments, and train the tables too.
+
+    Collective over all ranks. Table statistics and phase times join Megatron's log and
+    TensorBoard. Options that cannot work with tables raise as soon as the model is built.
+    ``--save`` and ``--load`` stream the tables. ``allow_missing`` names those that start empty if
+    the loaded checkpoint lacks them.
+    """
+    if importlib.util.find_spec("megatron.training") is None:
+        raise ImportError(
+            "mcore.pretrain needs megatron.training, which this megatron-core does not ship. "
+            "Install megatron-core 0.21 (Python 3.12), or write your own loop with "
+            "mcore.DistributedDataParallel and mcore.get_megatron_optimizer."
+        )
+    from megatron.training import checkpointing, initialize, training
+    from megatron.training.callbacks import normalize_callbacks
+
+    from megatron_dynemb.mcore.pretrain.reporting import TableReport
+
+    call = inspect.signature(training.pretrain).bind(*args, **kwargs)
+    report, pg_collection = TableReport(), call.arguments.get("pg_collection")
+    streamed = StreamedTables(checkpointing.generate_state_dict, pg_collection, allow_missing)
+
+    def build_optimizer(*args: Any, **kwargs: Any) -> Any:
+        optimizer = get_megatron_optimizer(*args, **kwargs)
+        if getattr(optimizer, "table_names", None):
+            report.optimizer = optimizer
+        return optimizer
+
+    def attach_for_evaluation(context: Any) -> None:
+        if context.optimizer is None:
+            attach(context.model, pg_collection)
+
+    callbacks = call.arguments["callbacks"] = normalize_callbacks(call.arguments.get("callbacks"))
+    callbacks.add(report)
+    callbacks.register("on_data_init_start", attach_for_evaluation)
+    with contextlib.ExitStack() as stack:
+        # The caller may own the callback manager, and use it again.
+        stack.callback(setattr, report, "optimizer", None)
+        stack.enter_context(_checking_options(call.arguments))
+        for owner, name, value in (
+            (training, "get_megatron_optimizer", build_optimizer),
+            (training, "load_checkpoint", keeping_table_rates(training.load_checkpoint)),
+            (checkpointing, "generate_state_dict", streamed.generate_state_dict),
+            (checkpointing, "dist_checkpointing", streamed),
+        ):
+            stack.enter_context(_rebound(owner, name, value))
+        if not compat.start_up_can_run_make():
+            stack.enter_context(_rebound(initialize, "_compile_dependencies", lambda: None))
+        return training.pretrain(*call.args, **call.kwargs)
+
+
+@contextlib.contextmanager
+def _rebound(owner: object, name: str, value: object) -> Iterator[None]:
+    stock = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, stock)
+
+
+def _checking_options(arguments: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """Check each new chunk before Megatron wraps, loads or saves it, whichever way it is built."""
+    config, provider = arguments["cfg_container"], arguments.get("model_provider")
+
+    def check(chunks: list[torch.nn.Module]) -> list[torch.nn.Module]:
+        refuse_with_tables(unsupported_options(config), chunks)
+        return chunks
+
+    def checked_provider(*args: Any, **kwargs: Any) -> Any:
+        assert provider is not None
+        model = provider(*args, **kwargs)
+        check(model if isinstance(model, list) else [model])
+        return model
+
+    if provider is not None:
+        arguments["model_provider"] = checked_provider
+    elif hasattr(config.model, "pre_wrap_hooks"):
+        return _rebound(config.model, "pre_wrap_hooks", [*config.model.pre_wrap_hooks, check])
+    return contextlib.nullcontext()

@@ -1,0 +1,65 @@
+"""The options of ``megatron.training.pretrain`` that cannot work with tables."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from megatron_dynemb.comm import job
+from megatron_dynemb.errors import TableError
+from megatron_dynemb.nn import Table
+
+
+def unsupported_options(config: Any) -> list[str]:
+    """Name each such option that a ``PretrainConfigContainer`` has set, with the reason."""
+    from megatron.core.distributed import TorchFullyShardedDataParallelConfig
+
+    checkpoint, model, optimizer = config.checkpoint, config.model.transformer, config.optimizer
+    has_files = checkpoint.save or checkpoint.load or checkpoint.pretrained_checkpoint
+    set_options = {
+        "tables are saved within torch_dist checkpoints that all ranks reach": {
+            f"--ckpt-format {checkpoint.ckpt_format}": (
+                has_files and checkpoint.ckpt_format != "torch_dist"
+            ),
+            "--non-persistent-ckpt-type local": checkpoint.non_persistent_ckpt_type == "local",
+            "--ckpt-convert-format": checkpoint.ckpt_convert_format,
+        },
+        "tables exchange their gradients through Megatron's DistributedDataParallel": {
+            "--use-megatron-fsdp": config.ddp.use_megatron_fsdp,
+            "--use-torch-fsdp2": isinstance(config.ddp, TorchFullyShardedDataParallelConfig),
+        },
+        "the sizes of a lookup and an update change every step, so no graph can replay them": {
+            "--cuda-graph-impl": model.cuda_graph_impl != "none",
+            "--optimizer-cuda-graph": optimizer.optimizer_cuda_graph,
+        },
+        "tables step beside Megatron's adam or sgd only": {
+            f"--optimizer {optimizer.optimizer}": optimizer.optimizer not in ("adam", "sgd"),
+            "use_layer_wise_distributed_optimizer": optimizer.use_layer_wise_distributed_optimizer,
+        },
+        "it reaches parameters only, and a table has none": {
+            "--freeze-base-model-for-mtp": model.freeze_base_model_for_mtp,
+            "--init-model-with-meta-device": model.init_model_with_meta_device,
+        },
+    }
+    return [
+        f"{option} ({reason})"
+        for reason, options in set_options.items()
+        for option, is_set in options.items()
+        if is_set
+    ]
+
+
+def refuse_with_tables(options: Sequence[str], chunks: Sequence[torch.nn.Module]) -> None:
+    """Raise on every rank if any rank's chunks hold a table.
+
+    Collective over all ranks, unless ``options`` is empty.
+    """
+    if not options:
+        return
+    mine = {part.name for chunk in chunks for part in chunk.modules() if isinstance(part, Table)}
+    names = sorted(set().union(*job.gather("checking the options", lambda: mine)))
+    if names:
+        raise TableError(
+            f"A model with tables ({', '.join(map(repr, names))}) cannot train with these "
+            "options. Remove them:" + "".join(f"\n  {option}" for option in options)
+        )

@@ -1,0 +1,106 @@
+"""Makes a table behave like a module's parameter when it is moved, frozen, saved or copied."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from megatron_dynemb import kernels
+from megatron_dynemb.config import TableSpec
+from megatron_dynemb.errors import table_error
+from megatron_dynemb.records import state_dicts
+from megatron_dynemb.records.duplicate import duplicate
+from megatron_dynemb.table.sharded_table import ShardedTable
+
+
+class TableBase(nn.Module):
+    """`Table` adds the options and the methods that reach rows."""
+
+    def __init__(self, spec: TableSpec) -> None:
+        super().__init__()
+        sync, hook = spec.sharding.sync, None
+        if sync is not None:  # a function can be neither compared between ranks nor saved
+            hook, sharding = sync.hook, replace(spec.sharding, sync=replace(sync, hook=None))
+            spec = replace(spec, sharding=sharding)
+        self._sharded = ShardedTable(spec, _default_device(spec.name))
+        self._sharded.replica.set_hook(hook)
+        self._output_dtype = torch.get_default_dtype()
+
+    @property
+    def name(self) -> str:
+        return self._sharded.name
+
+    @property
+    def dim(self) -> int:
+        return self._sharded.dim
+
+    @property
+    def device(self) -> torch.device:
+        return self._sharded.device
+
+    @property
+    def requires_grad(self) -> bool:
+        return not self._sharded.frozen
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self._sharded.set_frozen(not value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Moves the rows. A change of type, as by `.half()`, applies to the outputs alone."""
+        probe = fn(torch.empty(0, dtype=self._output_dtype, device=self.device))
+        if probe.device != self.device:
+            self._sharded.move_to(probe.device)
+        self._output_dtype = probe.dtype
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if not state_dicts.is_left_out(self.name):
+            state_dicts.save_table(self._sharded, destination, prefix)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kw: Any) -> None:
+        missing_keys, ours = args[2], [key for key in state_dict if key.startswith(prefix)]
+        if not state_dicts.is_left_out(self.name):
+            ours = ours and state_dicts.load_table(self._sharded, state_dict, prefix)
+            missing_keys.extend([] if ours else [prefix + state_dicts.INFO])
+        others = {key: value for key, value in state_dict.items() if key not in ours}
+        super()._load_from_state_dict(others, prefix, *args, **kw)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise table_error(self.name, "it cannot be pickled; use state_dict() or de.save")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """As with a parameter, the copy has no optimizer. Collective if the table is sharded."""
+        if id(self._sharded) not in memo:
+            memo[id(self._sharded)] = duplicate(self._sharded)
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def extra_repr(self) -> str:
+        table = self._sharded
+        parts: list[Any] = [repr(self.name), f"dim={self.dim}", f"local_rows={len(table.shard)}"]
+        parts.append(type(table.spec.sharding).__name__)
+        if table.is_placed:
+            parts[-1] += f"({table.placement.describe(self.dim)})"
+        for option in ("optimizer", "capacity", "eviction", "admission"):
+            if (value := getattr(table.spec, option)) is not None:
+                parts.append(f"{option}={value}")
+        if self.device.type != "cpu":
+            parts.append(f"device={self.device}")
+        if not self.requires_grad:
+            parts.append("frozen")
+        return ", ".join(parts)
+
+
+def _default_device(name: str) -> torch.device:
+    """A new table has no rows, so under the meta device it is simply made on the CPU."""
+    device = torch.empty(0, device=torch.get_default_device()).device  # with its index
+    if device.type == "meta":
+        return kernels.HOST
+    if problem := kernels.missing_kernels(device):
+        raise table_error(name, f"it cannot be made on {device}: {problem}")
+    return device

@@ -1,0 +1,1 @@
+"""One rank's state of a table, and the table's placement on the ranks."""

@@ -1,0 +1,134 @@
+"""Places tables on ranks: compares the ranks' definitions, plans, and makes the groups."""
+
+import os
+import socket
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from typing import NamedTuple
+
+from megatron_dynemb.comm import job, process_groups
+from megatron_dynemb.comm.group import ALONE, Group
+from megatron_dynemb.comm.process_groups import Ranks
+from megatron_dynemb.config import TableSpec
+from megatron_dynemb.errors import table_error
+from megatron_dynemb.table import groups, planner
+from megatron_dynemb.table.placement import ParallelContext, Placement
+from megatron_dynemb.table.sharded_table import ShardedTable
+
+LABEL = "placing tables"
+
+
+class _Report(NamedTuple):
+    stage: object
+    host: object
+    specs: dict[str, TableSpec]  # of all the rank's tables
+    unplaced: set[str]
+
+
+def place_tables(
+    tables: Sequence[ShardedTable], context: ParallelContext, timeout: timedelta
+) -> list[str]:
+    """Places the tables that have no place yet, and returns the names of all ranks' tables.
+
+    Collective over all ranks of the job, also those without tables. If the ranks' definitions
+    differ, all raise and nothing is placed.
+    """
+    reports = job.gather(LABEL, lambda: _report(tables, context))
+    stages: dict[object, list[int]] = {}
+    for rank, report in enumerate(reports):
+        stages.setdefault(report.stage, []).append(rank)
+    _check_definitions(reports, stages, context.tie_stages)
+
+    # Stages that are not tied have tables of their own, whatever their names.
+    together = [list(stages.values())] if context.tie_stages else [[s] for s in stages.values()]
+    hosts, by_name = [report.host for report in reports], {table.name: table for table in tables}
+    plans = [planner.plan(_unplaced(reports, some), hosts, context.tp_size) for some in together]
+    for name, plan in (item for each in plans for item in sorted(each.items())):
+        spec = reports[plan.groups[0][0][0]].specs[name]
+        shard_group, replicas, averaging = _make_groups(spec, plan.groups, hosts, timeout)
+        if shard_group is not None:
+            placement = Placement(
+                context=context,
+                shard_group=shard_group,
+                shard_ranks=plan.shard_ranks,
+                replica_group=replicas or ALONE,
+                averaging_group=averaging or ALONE,
+            )
+            by_name[name].place(placement)
+            groups.enroll(by_name[name])
+    return sorted({name for report in reports for name in report.specs})
+
+
+def _report(tables: Sequence[ShardedTable], context: ParallelContext) -> _Report:
+    unplaced = [table for table in tables if not table.is_placed]
+    for table in unplaced:
+        if len(table.shard) and job.world().size > 1:
+            problem = "it got rows before torch.distributed was set up; shard it first"
+            raise table_error(table.name, problem)
+    host = socket.gethostname(), os.environ.get("GROUP_RANK")  # torchrun's number of the node
+    specs = {table.name: table.spec for table in tables}
+    return _Report(context.stage, host, specs, {table.name for table in unplaced})
+
+
+def _unplaced(
+    reports: list[_Report], stages: list[list[int]]
+) -> dict[str, tuple[TableSpec, list[Ranks]]]:
+    tables: dict[str, tuple[TableSpec, list[Ranks]]] = {}
+    for ranks in stages:
+        report = reports[ranks[0]]
+        for name in report.unplaced:
+            tables.setdefault(name, (report.specs[name], []))[1].append(tuple(ranks))
+    return dict(sorted(tables.items()))
+
+
+def _make_groups(
+    spec: TableSpec, by_stage: list[list[Ranks]], hosts: list[object], timeout: timedelta
+) -> tuple[Group | None, Group | None, Group | None]:
+    """Returns this rank's shard group, replica group and averaging group, where it has any."""
+
+    def make(ranks: Ranks) -> Group | None:
+        one_host = len(ranks) > 1 and len({hosts[rank] for rank in ranks}) == 1
+        share_memory = spec.exchange.shared_memory and one_host
+        return process_groups.group_of(ranks, timeout, share_memory=share_memory)
+
+    def mine(all_ranks: Iterable[Ranks]) -> Group | None:
+        # Every rank must take part in making every group, in one order.
+        return next(filter(None, [make(ranks) for ranks in all_ranks]), None)
+
+    def across(shard_groups: Iterable[Ranks]) -> list[Ranks]:
+        return [tuple(sorted(ranks)) for ranks in zip(*shard_groups, strict=True)]
+
+    shard_groups = [group for stage in by_stage for group in stage]
+    if spec.sharding.sync is None:
+        return mine(shard_groups), mine(across(shard_groups)), None
+    tied = [ranks for same_place in zip(*by_stage, strict=True) for ranks in across(same_place)]
+    averaging = [ranks for stage in by_stage for ranks in across(stage)]
+    return mine(shard_groups), mine(tied), mine(averaging)
+
+
+def _check_definitions(reports: list[_Report], stages: dict[object, list[int]], tied: bool) -> None:
+    for report in reports:
+        _check_one_transport(report.specs)
+    first_seen: dict[object, int] = {}
+    for rank, report in enumerate(reports):
+        leader = stages[report.stage][0]
+        for name in sorted(report.specs.keys() ^ reports[leader].specs.keys()):
+            has, lacks = (rank, leader) if name in report.specs else (leader, rank)
+            advice = "ranks that shard tables together must define the same ones"
+            raise table_error(name, f"rank {has} has it and rank {lacks} does not; {advice}")
+        for name, spec in report.specs.items():
+            other = first_seen.setdefault(name if tied else (name, report.stage), rank)
+            if differences := reports[other].specs[name].differences(spec):
+                raise table_error(name, f"ranks {other} and {rank} define it with {differences}")
+            if (name in report.unplaced) != (name in reports[other].unplaced):
+                raise table_error(name, f"only one of ranks {other} and {rank} has sharded it")
+            if len(stages[report.stage]) != len(stages[reports[other].stage]):
+                raise table_error(name, "stages that share it must have equally many ranks")
+
+
+def _check_one_transport(specs: dict[str, TableSpec]) -> None:
+    """With two transports, ranks that disagree or fail could each wait on another, for ever."""
+    names = {spec.exchange.shared_memory: name for name, spec in specs.items()}
+    if len(names) > 1:
+        problem = f"it has Exchange.shared_memory and table {names[False]!r} does not"
+        raise table_error(names[True], f"{problem}; set it on all of a model's tables, or on none")

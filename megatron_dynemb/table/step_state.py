@@ -1,0 +1,216 @@
+"""The step in progress on one rank, from its first lookup to the optimizer's update."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from megatron_dynemb.config import TableSpec
+from megatron_dynemb.errors import table_error
+from megatron_dynemb.store import Shard, WorkingSet
+from megatron_dynemb.table.counters import Counters
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class KeyRequest:
+    """Keys that have reached their owners. The rows may be sent now, or after the update."""
+
+    table_indices: list[int]
+    first_slots: list[int]  # of each table, the first that waits for this request
+    slots: Tensor  # those that this rank has asked for, in the order of the message
+    send_counts_WT: Tensor
+    recv_counts_WT: Tensor
+    received_keys: Tensor
+    evaluating: bool
+
+
+@dataclass(slots=True, eq=False)
+class PendingBagGrad:
+    """The gradient of one feature whose bags were pooled on their owners, until it is sent.
+
+    All ranks of the shard group have one for that feature.
+    """
+
+    num_bags: list[int]
+    """Of each rank."""
+    owners: range
+    travels: bool
+    """Another rank owns some of the feature."""
+    first_part: int
+    """On an owner, the number of rank 0's part among the features that `accumulate` takes."""
+    accumulate: Callable[[Mapping[int, Tensor]], None] | None
+    """On an owner, adds the gradients of some parts to their slots."""
+    grad: Tensor | None = None
+    """Of this rank's bags, flat, if it travels."""
+    passes: int = 0
+    """The backward passes that it is the sum of. Each is a use of the bags' keys."""
+
+    def add(self, grad: Tensor) -> None:
+        self.grad = grad.view(-1).clone() if self.grad is None else self.grad.add_(grad.view(-1))
+        self.passes += 1
+
+    def pop(self) -> Tensor | None:
+        grad, self.grad, self.passes = self.grad, None, 0
+        return grad
+
+
+class KeyCounts(NamedTuple):
+    """Of the keys with a counted use in this step, how many the shard lacks and has."""
+
+    new: int
+    stored: int
+
+
+class StepState:
+    """Only its own methods change it. A step calls them in this order, and `reopen` goes back:
+
+        note_lookup, open_for_gradient, mark_merged, mark_finalized, scale, mark_reserved, end
+
+    Attributes:
+        working_set: The keys that this rank's training lookups have met, and their gradients.
+        owner_grads: The gradients of the keys that this rank owns, summed over the ranks. Usually
+            it is `working_set` itself.
+        scratch_set: For one lookup that trains nothing.
+        next_step_set: Keys that a prefetch has routed for the next step.
+        next_step_requests: Their requests, which are answered after the update.
+        epoch: Counts the steps and the changes of the table, so that a late backward is noticed.
+        has_gradient: A backward has run on this rank.
+        finalized: `owner_grads` is whole.
+        awaiting_recompute: Lookups whose checkpointed region has not run backward yet.
+        grad_scale: The clips and loss scales that the gradients have not been multiplied by yet.
+        key_counts: Set once the shard has room for the update.
+    """
+
+    def __init__(self, spec: TableSpec, shard: Shard, counters: Counters) -> None:
+        self._spec, self._counters = spec, counters
+        self.make_sets(shard, shard)
+        self.next_step_requests: list[KeyRequest] = []
+        self.pending_bag_grads: list[PendingBagGrad] = []
+        self.epoch, self.finalized = 0, False
+        self._forget_gradients()
+
+    def _forget_gradients(self) -> None:
+        self.has_gradient, self.awaiting_recompute, self.grad_scale = False, 0, 1.0
+        self.key_counts: KeyCounts | None = None
+        self._holds_merged_copy = False
+        self._why_lost: str | None = None
+
+    def make_sets(self, shard: Shard, row_layout: Shard) -> None:
+        """Starts with empty sets, for a table that has got other shards."""
+        self._row_layout = row_layout
+        self.working_set = self._new_training_set(row_layout)
+        self.scratch_set, self.next_step_set = WorkingSet(row_layout), WorkingSet(row_layout)
+        # A working set that may be freed in mid-step, or has wider rows, cannot hold the sums too.
+        apart = self._spec.exchange.working_set_bytes is not None or row_layout is not shard
+        self.owner_grads = self._new_training_set(shard) if apart else self.working_set
+
+    def _new_training_set(self, shard: Shard) -> WorkingSet:
+        return WorkingSet(shard, with_scores=self._spec.takes_scores)
+
+    @property
+    def nbytes(self) -> int:
+        total = self.working_set.nbytes
+        for pending in self.pending_bag_grads:
+            total += 0 if pending.grad is None else pending.grad.nbytes
+        return total
+
+    @property
+    def is_full(self) -> bool:
+        limit = self._spec.exchange.working_set_bytes
+        return limit is not None and self.nbytes > limit
+
+    def check_no_gradient(self, problem: str) -> None:
+        if self.has_gradient:
+            advice = "call the optimizer's step() or zero_grad() first"
+            raise table_error(self._spec.name, f"{problem}; {advice}")
+
+    def check_nothing_lost(self) -> None:
+        if self._why_lost is not None:
+            problem = f"part of its gradient was lost ({self._why_lost})"
+            advice = "call zero_grad() on all ranks, and run the step again"
+            raise table_error(self._spec.name, f"{problem}; {advice}")
+
+    # Forward
+
+    def note_lookup(self) -> None:
+        """A lookup that trains calls for another finalize, even if this rank runs no backward."""
+        self.finalized = False
+
+    def note_owner_pooling(self, pending: PendingBagGrad) -> None:
+        self.pending_bag_grads.append(pending)
+        self.note_lookup()
+
+    def note_recompute(self, change: int) -> None:
+        """Takes 1 for the first pass of a checkpointed region, and -1 for the second."""
+        self.awaiting_recompute = max(self.awaiting_recompute + change, 0)
+
+    def note_next_step_request(self, request: KeyRequest) -> None:
+        self.next_step_requests.append(request)
+
+    def forget_next_step(self) -> None:
+        self.next_step_set.clear()
+        self.next_step_requests = []
+
+    def note_peak(self) -> None:
+        self._counters.note_working_set_bytes(self.nbytes)
+
+    def replace_working_set(self) -> None:
+        """Frees the slots in mid-step. Their gradients must have been sent."""
+        retired, self.working_set = self.working_set, self._new_training_set(self._row_layout)
+        retired.hand_over(self.working_set)
+
+    # Backward and finalize
+
+    def open_for_gradient(self) -> None:
+        self.reopen()
+        self.has_gradient = True
+
+    def reopen(self) -> None:
+        """Prepares for more gradient, which earlier scales and merges must not apply to."""
+        if self._holds_merged_copy:
+            self.owner_grads.discard_gradients()
+        elif self.grad_scale != 1.0:
+            for working_set in {self.working_set, self.owner_grads}:
+                working_set.scale_gradients(self.grad_scale)
+        self.grad_scale, self._holds_merged_copy, self.finalized = 1.0, False, False
+        self.key_counts = None
+
+    def mark_merged(self, *, first_replica: bool) -> None:
+        """Every replica now holds the sum of all. Only the first brings it to another merge."""
+        self._holds_merged_copy = not first_replica
+
+    def mark_finalized(self) -> None:
+        self.finalized = True
+
+    def mark_lost(self, why: str) -> None:
+        """Refuses an update until the gradients are discarded."""
+        self._why_lost, self.key_counts = why, None
+
+    def discard_gradients(self) -> None:
+        """The slots stay, since a live graph or a prefetch may need them."""
+        self.working_set.discard_gradients()
+        if self.owner_grads is not self.working_set:
+            self.owner_grads.discard_gradients()
+        for pending in self.pending_bag_grads:
+            pending.pop()
+        self._forget_gradients()
+
+    # The optimizer's step
+
+    def scale(self, factor: float) -> None:
+        """Multiplies the gradient. The update kernel applies the factor, so this costs no pass."""
+        self.grad_scale *= factor
+
+    def mark_reserved(self, key_counts: KeyCounts) -> None:
+        self.key_counts = key_counts
+
+    def end(self) -> None:
+        """Frees all slots and gradients. It must precede anything that moves the shard's rows."""
+        self.note_peak()
+        self.working_set.clear()
+        if self.owner_grads is not self.working_set:
+            self.owner_grads.clear()
+        self.pending_bag_grads = []
+        self.epoch, self.finalized = self.epoch + 1, False
+        self._forget_gradients()

@@ -1,0 +1,216 @@
+"""One lookup of any number of features: keys are deduplicated and routed, and rows are pooled.
+
+A lookup changes no table. Its backward adds into this rank's working sets, and sends nothing.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
+
+from torch import Tensor
+
+from megatron_dynemb.comm.group import Group, raise_on_all_ranks
+from megatron_dynemb.comm.handshake import Handshake, Header
+from megatron_dynemb.errors import table_error
+from megatron_dynemb.kernels.lookup import DedupResult, Features
+from megatron_dynemb.store import WorkingSet
+from megatron_dynemb.table.sharded_table import ShardedTable
+from megatron_dynemb.train import fetch, grad_sync
+from megatron_dynemb.train.fetch import Sets
+from megatron_dynemb.train.query import Query, offset_error
+
+
+class Lookup:
+    """Forward calls `route`, `fetch` and `pool`, and backward calls `accumulate`.
+
+    Args:
+        group: The tables' shard group. `route`, `fetch` and `prefetch` are collective over it.
+        own_sets: Tables that do not train get new working sets, which live as long as this lookup.
+    """
+
+    def __init__(
+        self, group: Group, label: str, queries: Sequence[Query], *, own_sets: bool = False
+    ) -> None:
+        self._group, self._label, self.queries = group, label, queries
+        self.device = queries[0].table.device
+        self._keeps_rows = own_sets or any(q.needs_rows for q in queries if q.weights is not None)
+        self._training = {query.table: None for query in queries if query.trains}
+        self._evaluating = len(self._training) < len(queries) and any(q.evaluating for q in queries)
+
+    def route(self, *, joinable: bool = True, may_free: bool = True) -> Handshake:
+        """Gives every id a slot, and tells the owners of the new slots how many keys will come.
+
+        If the handshake shows that a rank wants `pooling` on the owners, this lookup is dropped.
+
+        Args:
+            joinable: Ranks in `de.join` can serve this lookup.
+            may_free: If a rank's working set is past its bound, all send their gradients and free
+                their slots first.
+        """
+        bounded = with_bounded_working_sets(self._training) if may_free else []
+        while True:
+            full = bool(bounded) and any(table.step.is_full for table in bounded)
+            handshake = self._route(
+                Header(joinable=joinable, full=full, evaluating=self._evaluating)
+            )
+            if handshake.pooling or not handshake.full:
+                return handshake
+            if handshake.joined:  # ranks that have left cannot take part in an exchange
+                bounded = []
+            else:
+                free_working_sets(bounded)
+
+    def _route(self, header: Header) -> Handshake:
+        group = self._group
+        self._sizes_before = [table.step.working_set.view.size for table in self._training]
+        with raise_on_all_ranks(self._label, group, deferred=True):
+            self._sets = self._choose_sets()
+            # A lookup that trains nothing need not fetch what the step has fetched already.
+            borrowing = group.size > 1 and not (self._keeps_rows or self._evaluating)
+            # A full rank is about to start over, and must not grow first.
+            self._features, self._dedup = dedup_and_route(
+                () if header.full else self.queries, self._sets, group.size, borrowing=borrowing
+            )
+        self._handshake = fetch.announce(group, self._label, self._sets, self._dedup.routes, header)
+        return self._handshake
+
+    def _choose_sets(self) -> Sets:
+        sets = {table: table.step.working_set for table in self._training}
+        for query in self.queries if len(sets) < len(self.queries) else ():
+            if (table := query.table) not in sets:
+                (scratch := table.step.scratch_set).clear()
+                sets[table] = WorkingSet(table.row_layout) if self._keeps_rows else scratch
+        return sets if self._group.size == 1 else {t: sets[t] for t in in_message_order(sets)}
+
+    def fetch(self) -> None:
+        """Gives the new slots their rows, and waits for those that a prefetch has asked for."""
+        self._fetch(async_op=False)
+        for i, query in enumerate(self.queries):
+            if query.trains:
+                step = query.table.step
+                step.note_lookup()
+                query.table.counters.add_ids(query.ids.numel())
+                if step.working_set.arriving:
+                    step.working_set.wait(self._features.last_slot(i))
+
+    def prefetch(self) -> None:
+        """As `fetch`, but it returns while rows are still arriving."""
+        with fetch.in_background(list(self._sets.values()), self._group.size, self._dedup):
+            self._fetch(async_op=True)
+
+    def _fetch(self, *, async_op: bool) -> None:
+        group, sets, dedup = self._group, self._sets, self._dedup
+        if request := fetch.send_keys(group, sets, dedup.routes, self._handshake):
+            fetch.exchange_rows(group, sets, request, async_op=async_op)
+        fetch.copy_local_rows(list(sets.values()), dedup.copies, self._evaluating)
+        del self._dedup, self._handshake  # autograd keeps this object until backward
+
+        self.tables = list(sets)
+        self._epochs = [table.step.epoch for table in sets]
+        self._kept_rows = [each.buffers for each in sets.values()] if self._keeps_rows else None
+        for table, size in zip(self._training, self._sizes_before, strict=True):
+            table.counters.add_distinct_ids(table.step.working_set.view.size - size)
+
+    def pool(self, outputs: Sequence[Tensor]) -> None:
+        """Fills one float32 output for each query."""
+        self._features.pool(outputs)
+
+    def check_same_step(self) -> None:
+        check_epochs(self.tables, self._epochs)
+
+    def weight_gradients(self, feature: int, grad: Tensor) -> Tensor:
+        return self._features.weight_gradients(feature, grad, self.queries[feature].ids.numel())
+
+    def accumulate(self, grads: Sequence[Tensor | None]) -> list[ShardedTable]:
+        """Adds the outputs' gradients into the slots, and returns the tables that got any."""
+        new_slots: dict[ShardedTable, int] = {}  # for ids whose slots were freed since the forward
+        added, targets, sets = list(grads), [], self._sets
+        for i, query in enumerate(self.queries):
+            table = query.table
+            working_set = table.step.working_set
+            targets.append(working_set.view)
+            if added[i] is not None and query.trains:
+                count = new_slots.get(table, 0)
+                new_slots[table] = (
+                    count if sets[table] is working_set else count + query.ids.numel()
+                )
+            if not query.adds_gradient:
+                added[i] = None
+        for table, count in new_slots.items():
+            table.step.open_for_gradient()
+            table.step.working_set.reserve_gradients(count)
+        self._features.accumulate(added, targets)
+        return list(new_slots)
+
+    def accumulate_some(self, grads: Mapping[int, Tensor]) -> None:
+        """As `accumulate`, for the features with these numbers."""
+        self.accumulate([*map(grads.get, range(len(self.queries)))])
+
+
+def dedup_and_route(
+    queries: Sequence[Query],
+    sets: Sets,
+    world: int = 1,
+    *,
+    borrowing: bool = False,
+    locating: bool = True,
+) -> tuple[Features, DedupResult]:
+    """Checks the offsets, gives every id a slot, and sorts the new slots by owner. Sends nothing.
+
+    Args:
+        sets: With a `world` of several ranks, `in_message_order`.
+        borrowing: A set that is not its table's working set uses the rows that the latter has.
+        locating: Keys that this rank owns are searched for in its shard.
+    """
+    views, num_ids = [working_set.view for working_set in sets.values()], dict.fromkeys(sets, 0)
+    for query in queries:
+        num_ids[query.table] += query.ids.numel()
+    max_keys = 0
+    for (table, working_set), count in zip(sets.items(), num_ids.values(), strict=True):
+        slots = working_set.reserve(count)
+        if world > 1:
+            max_keys += table.max_message_rows(slots - working_set.view.routed)
+    features = Features(queries, [sets[query.table].view for query in queries])
+    lenders = [t for t, s in sets.items() if t.step.working_set is not s] if borrowing else []
+    for table in lenders:
+        table.step.working_set.join_side_stream()
+    parents = [table.step.working_set.view for table in sets] if lenders else []
+    result = features.dedup_and_route(views, parents, locating, world, max_keys)
+    if result.bad_offset is not None:
+        raise offset_error(queries[result.bad_offset[0]], result.bad_offset[1])
+    for table, last_slot in zip(sets, result.borrowed, strict=True) if lenders else ():
+        table.step.working_set.wait(last_slot)
+    return features, result
+
+
+def in_message_order(tables: Iterable[ShardedTable]) -> list[ShardedTable]:
+    return sorted(dict.fromkeys(tables), key=attrgetter("placement.table_index"))
+
+
+def check_offsets(queries: Sequence[Query]) -> None:
+    """Raises for the first bad offset. `dedup_and_route` does this itself."""
+    views = [query.table.step.scratch_set.view for query in queries]
+    if bad := Features(queries, views).find_bad_offset(views):
+        raise offset_error(queries[bad[0]], bad[1])
+
+
+def with_bounded_working_sets(tables: Iterable[ShardedTable]) -> list[ShardedTable]:
+    return [table for table in tables if table.spec.exchange.working_set_bytes is not None]
+
+
+def free_working_sets(tables: Sequence[ShardedTable]) -> None:
+    """Sends the gradients so far to their owners, and frees the slots. Collective."""
+    for table in tables:
+        table.step.note_peak()
+    grad_sync.send_to_owners("freeing the working set", tables)
+    for table in tables:
+        table.step.replace_working_set()
+
+
+def check_epochs(tables: list[ShardedTable], epochs: list[int]) -> None:
+    for table, epoch in zip(tables, epochs, strict=True):
+        if table.step.epoch != epoch:
+            raise table_error(
+                table.name,
+                "backward reached a lookup from before the last optimizer step, write, erase or "
+                "load. Run backward before those, or run the forward again",
+            )
