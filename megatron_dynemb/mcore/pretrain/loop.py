@@ -3,11 +3,12 @@
 import contextlib
 import importlib.util
 import inspect
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 
+from megatron_dynemb import patches
 from megatron_dynemb.mcore import compat
 from megatron_dynemb.mcore.attach import attach
 from megatron_dynemb.mcore.optimizer import get_megatron_optimizer
@@ -29,11 +30,12 @@ def pretrain(*args: Any, allow_missing: Collection[str] = (), **kwargs: Any) -> 
             "Install megatron-core 0.21 (Python 3.12), or write your own loop with "
             "mcore.DistributedDataParallel and mcore.get_megatron_optimizer."
         )
-    from megatron.training import checkpointing, initialize, training
+    from megatron.training import checkpointing, training
     from megatron.training.callbacks import normalize_callbacks
 
     from megatron_dynemb.mcore.pretrain.reporting import TableReport
 
+    patches.require(patches.PRETRAIN)
     call = inspect.signature(training.pretrain).bind(*args, **kwargs)
     report, pg_collection = TableReport(), call.arguments.get("pg_collection")
     streamed = StreamedTables(checkpointing.generate_state_dict, pg_collection, allow_missing)
@@ -51,30 +53,31 @@ def pretrain(*args: Any, allow_missing: Collection[str] = (), **kwargs: Any) -> 
     callbacks = call.arguments["callbacks"] = normalize_callbacks(call.arguments.get("callbacks"))
     callbacks.add(report)
     callbacks.register("on_data_init_start", attach_for_evaluation)
+    replacements: dict[str, object] = {
+        "megatron.training.training.get_megatron_optimizer": build_optimizer,
+        "megatron.training.training.load_checkpoint": keeping_table_rates(training.load_checkpoint),
+        "megatron.training.checkpointing.generate_state_dict": streamed.generate_state_dict,
+        "megatron.training.checkpointing.dist_checkpointing": streamed,
+    }
+    if not compat.start_up_can_run_make():
+        replacements["megatron.training.initialize._compile_dependencies"] = lambda: None
     with contextlib.ExitStack() as stack:
         # The caller may own the callback manager, and use it again.
         stack.callback(setattr, report, "optimizer", None)
         stack.enter_context(_checking_options(call.arguments))
-        for owner, name, value in (
-            (training, "get_megatron_optimizer", build_optimizer),
-            (training, "load_checkpoint", keeping_table_rates(training.load_checkpoint)),
-            (checkpointing, "generate_state_dict", streamed.generate_state_dict),
-            (checkpointing, "dist_checkpointing", streamed),
-        ):
-            stack.enter_context(_rebound(owner, name, value))
-        if not compat.start_up_can_run_make():
-            stack.enter_context(_rebound(initialize, "_compile_dependencies", lambda: None))
+        stack.enter_context(patches.temporarily(replacements))
         return training.pretrain(*call.args, **call.kwargs)
 
 
 @contextlib.contextmanager
-def _rebound(owner: object, name: str, value: object) -> Iterator[None]:
-    stock = getattr(owner, name)
-    setattr(owner, name, value)
+def _with_pre_wrap_hook(model_config: Any, hook: Callable[..., Any]) -> Iterator[None]:
+    """Adds a hook to the caller's model config until the block ends."""
+    hooks = model_config.pre_wrap_hooks
+    model_config.pre_wrap_hooks = [*hooks, hook]
     try:
         yield
     finally:
-        setattr(owner, name, stock)
+        model_config.pre_wrap_hooks = hooks
 
 
 def _checking_options(arguments: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
@@ -94,5 +97,5 @@ def _checking_options(arguments: dict[str, Any]) -> contextlib.AbstractContextMa
     if provider is not None:
         arguments["model_provider"] = checked_provider
     elif hasattr(config.model, "pre_wrap_hooks"):
-        return _rebound(config.model, "pre_wrap_hooks", [*config.model.pre_wrap_hooks, check])
+        return _with_pre_wrap_hook(config.model, check)
     return contextlib.nullcontext()
