@@ -1,8 +1,8 @@
-"""Lets `requires_grad_()` and `zero_grad()` on any ancestor reach a table.
+"""Makes `requires_grad_()` and `zero_grad()` on any module reach the tables below it.
 
-torch's methods only visit Parameters, and a table has none: one would show up in DDP's buckets, in
-dense optimizers and in checkpoints. torch offers no hook there, so both are extended, once, when
-the first table is made. They do for every other module what they did before.
+torch's two methods visit only Parameters. A table has none, because one would show up in DDP's
+buckets, in dense optimizers and in checkpoints. torch offers no hook in these methods, so the first
+table wraps both. On a model without tables they do what they did before.
 """
 
 import functools
@@ -10,13 +10,18 @@ from typing import Any
 
 from torch import nn
 
+from megatron_dynemb import patches
+
 
 @functools.cache
 def let_ancestors_reach(table_class: type[Any]) -> None:
-    stock_requires_grad, stock_zero_grad = nn.Module.requires_grad_, nn.Module.zero_grad
+    """Wraps the two methods of `nn.Module`, once for the process."""
+    stock_requires_grad = patches.get("torch.nn.Module.requires_grad_")
+    stock_zero_grad = patches.get("torch.nn.Module.zero_grad")
 
     def tables(model: nn.Module) -> list[Any]:
-        return [module for module in model.modules() if isinstance(module, table_class)]
+        # torch's methods walk `named_modules()` too. A model may use `modules` for something else.
+        return [module for _, module in model.named_modules() if isinstance(module, table_class)]
 
     @functools.wraps(stock_requires_grad)
     def requires_grad_(self: nn.Module, requires_grad: bool = True) -> nn.Module:
@@ -31,5 +36,6 @@ def let_ancestors_reach(table_class: type[Any]) -> None:
         for table in tables(self):
             table._sharded.step.discard_gradients()
 
-    nn.Module.requires_grad_ = requires_grad_  # type: ignore[method-assign,assignment]
-    nn.Module.zero_grad = zero_grad  # type: ignore[method-assign]
+    patches.replace(
+        {"torch.nn.Module.requires_grad_": requires_grad_, "torch.nn.Module.zero_grad": zero_grad}
+    )

@@ -1,10 +1,10 @@
 """Raises when a table gets gradients that no optimizer applies.
 
-A table is no Parameter, so an ordinary optimizer passes over it without a word. The sign is that
-other optimizers step while the table's gradient waits.
+A table is not a Parameter, so an ordinary optimizer skips it silently. To catch that, a hook sees
+the steps of all optimizers while a table that was never stepped has a gradient. Once the table has
+been stepped, the hook is removed.
 """
 
-import functools
 import gc
 from collections import Counter
 from collections.abc import Iterable
@@ -14,8 +14,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
+from megatron_dynemb import patches
 from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.table.sharded_table import ShardedTable
 
@@ -38,6 +39,8 @@ _NEVER_STEPPED = (
 
 @dataclass
 class _Wait:
+    """What has happened since a table got a gradient that is not applied yet."""
+
     backwards: int = 0
     steps_by_optimizer: Counter[int] = field(default_factory=Counter)
     job: Any = field(default_factory=lambda: dist.group.WORLD)
@@ -49,9 +52,11 @@ class _Wait:
 
 
 _waiting: WeakKeyDictionary[ShardedTable, _Wait] = WeakKeyDictionary()
+_hook: RemovableHandle | None = None
 
 
 def note_gradients(tables: Iterable[ShardedTable]) -> None:
+    """Records that a backward pass gave these tables gradients. Raises after too many unused."""
     for table in tables:
         unowned = table.optimizer.owner is None
         if unowned or table.optimizer.steps == 0:
@@ -63,19 +68,29 @@ def note_gradients(tables: Iterable[ShardedTable]) -> None:
 
 
 def note_used(tables: Iterable[ShardedTable]) -> None:
-    """The tables' gradients were applied, or the user has read them, or their job has ended."""
+    """Stops watching tables whose gradients were applied or read, or whose job has ended."""
     for table in tables if _waiting else ():
         _waiting.pop(table, None)
+    _remove_idle_hook()
 
 
-@functools.cache
 def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_before_any_step)
+    global _hook
+    if _hook is None:
+        register = patches.get("torch.optim.optimizer.register_optimizer_step_pre_hook")
+        _hook = register(_before_any_step)
+
+
+def _remove_idle_hook() -> None:
+    global _hook
+    # This may run inside torch's loop over the global hooks. That loop fails if one is removed
+    # while others are still to come, so ours stays, doing nothing, as long as it is not alone.
+    if _hook is not None and not _waiting and len(_hook.hooks_dict_ref() or ()) <= 1:
+        _hook.remove()
+        _hook = None
 
 
 def _before_any_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if not _waiting:
-        return
     note_used([table for table, wait in _waiting.items() if wait.job_has_ended])
     for wait in _waiting.values():
         wait.steps_by_optimizer[id(optimizer)] += 1
@@ -83,6 +98,7 @@ def _before_any_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         gc.collect()  # a table of a model that was thrown away is nobody's mistake
         for table in _overdue(optimizer):
             raise _give_up(table)
+        _remove_idle_hook()
 
 
 def _overdue(optimizer: torch.optim.Optimizer) -> list[ShardedTable]:
@@ -95,7 +111,5 @@ def _overdue(optimizer: torch.optim.Optimizer) -> list[ShardedTable]:
 
 
 def _give_up(table: ShardedTable) -> TableError:
-    del _waiting[table]
-    return table_error(
-        table.name, _NO_OPTIMIZER if table.optimizer.owner is None else _NEVER_STEPPED
-    )
+    note_used([table])
+    return table_error(table.name, _NO_OPTIMIZER if table.optimizer() is None else _NEVER_STEPPED)
