@@ -5,6 +5,7 @@ CPU mode changes torch for the whole process, so the cases run on ranks started 
 
 import json
 import logging
+import os
 import subprocess
 import sys
 import zlib
@@ -277,16 +278,9 @@ def poisoned_forward_step(batches, model):
     return losses * float("nan"), loss_function
 
 
-def run_rank(rank, directory):
-    from megatron_dynemb.mcore.cpu import enable_cpu
-
-    enable_cpu()
+def all_results():
     from torch._dynamo.utils import counters
 
-    torch.set_num_threads(1)
-    dist.init_process_group(
-        "gloo", f"file://{directory}/store", timedelta(seconds=60), world_size=2, rank=rank
-    )
     results = {name: train(layout) for name, layout in {**REFERENCES, **LAYOUTS}.items()}
     huge_scale = {**FP16, "initial_loss_scale": 2.0**30, "hysteresis": 1}
     results["overflow"] = train(Layout(model=FP16, optimizer=huge_scale))
@@ -294,20 +288,37 @@ def run_rank(rank, directory):
     results["timers"] = timer_log()
     results["compiled_frames"] = counters["frames"]["total"]
     results["nan"] = nan_error()
+    return results
+
+
+def run_rank(rank, directory, layouts):
+    from megatron_dynemb.mcore.cpu import enable_cpu
+
+    enable_cpu()
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo", f"file://{directory}/store", timedelta(seconds=60), world_size=2, rank=rank
+    )
+    results = {name: train(LAYOUTS[name]) for name in layouts} or all_results()
     (directory / f"{rank}.json").write_text(json.dumps(results))
     dist.destroy_process_group()
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("cpu_mode")
-    ranks = [subprocess.Popen([sys.executable, __file__, rank, directory]) for rank in "01"]
+def run_job(directory, layouts=(), env=os.environ):
+    """Train the named layouts on two ranks, or with none named run every case."""
+    commands = [[sys.executable, __file__, rank, directory, *layouts] for rank in "01"]
+    ranks = [subprocess.Popen(command, env=env) for command in commands]
     try:
         assert [rank.wait(timeout=200) for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()
     return json.loads((directory / "0.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    return run_job(tmp_path_factory.mktemp("cpu_mode"))
 
 
 @pytest.mark.parametrize("name", ["data", "experts"])
@@ -350,8 +361,18 @@ def test_megatron_compiles_nothing(results):
     assert results["compiled_frames"] == 0
 
 
+@pytest.mark.parametrize("libraries", [["Transformer Engine", "Apex"], ["Apex"]], ids=" and ".join)
+def test_installed_gpu_libraries_change_no_bit(results, tmp_path, libraries):
+    from tests.mcore import gpu_libraries  # the ranks that run this file cannot import it
+
+    layouts = ["bf16", "fp16", "pipeline", "recompute_with_dropout", "expert_all_to_all"]
+    with_libraries = run_job(tmp_path, layouts, gpu_libraries.install(tmp_path, *libraries))
+    assert with_libraries == {name: results[name] for name in layouts}
+
+
 TORCH_STILL_WORKS = """
 import logging
+import os
 import torch
 
 stock = torch.zeros
@@ -387,4 +408,4 @@ def test_torch_and_its_compiler_still_work():
 
 
 if __name__ == "__main__":
-    run_rank(int(sys.argv[1]), Path(sys.argv[2]))
+    run_rank(int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])
