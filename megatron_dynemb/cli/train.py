@@ -9,12 +9,11 @@ from pathlib import Path
 from megatron_dynemb.cli import ranks
 from megatron_dynemb.cli.extras import require_recipes
 from megatron_dynemb.cli.flags import add_flags, as_bad_flags, given_for
-from megatron_dynemb.recipes.dlrm import config as dlrm
-from megatron_dynemb.recipes.hstu import config as hstu
+from megatron_dynemb.recipes import registry
 from megatron_dynemb.recipes.run.folder import RunFolder
 from megatron_dynemb.recipes.run.settings import JobConfig, RecipeError, RunConfig, flag_of
 
-PRESETS: dict[str, dict[str, RunConfig]] = {"hstu": hstu.PRESETS, "dlrm": dlrm.PRESETS}
+PRESETS = {model: spec.presets for model, spec in registry.RECIPES.items()}
 """Each model's presets. The first model and its first preset are the defaults."""
 
 
@@ -97,4 +96,4 @@ def _rank_main(config: RunConfig, job: JobConfig, folder: RunFolder) -> int:
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed\.")
     warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
-    return loop.run(config, job, folder)
+    return loop.run(config, job, folder, registry.load_recipe)

@@ -7,16 +7,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_dynemb.recipes.arrays import Ints, offsets_of
+
 if TYPE_CHECKING:
     from megatron_dynemb.recipes.logs import Log
 
-Ints = NDArray[np.int64]
 _BLOCK_EVENTS = 1 << 16
-
-
-def offsets_of(lengths: Ints) -> Ints:
-    """The `len(lengths) + 1` boundaries of consecutive runs with these lengths."""
-    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
 @dataclass(frozen=True, kw_only=True)

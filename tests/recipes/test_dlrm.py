@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -22,8 +21,9 @@ from megatron_dynemb.recipes.dlrm.features import SALES_DAYS, Features
 from megatron_dynemb.recipes.dlrm.model import Dlrm
 from megatron_dynemb.recipes.dlrm.purchases import ATTRIBUTES, DAY
 from megatron_dynemb.recipes.dlrm.recipe import DiscountRecipe
+from megatron_dynemb.recipes.registry import load_recipe
 from megatron_dynemb.recipes.run.recipe import Place, fingerprint_of
-from megatron_dynemb.recipes.run.settings import RecipeError, RunConfig, TrainConfig, setting
+from megatron_dynemb.recipes.run.settings import RecipeError, RunConfig, TrainConfig
 from tests.recipes.training import metrics_of
 
 TRAINING = TrainConfig(steps=40, batch_size=32, lr=0.02)
@@ -166,27 +166,23 @@ def test_splitting_the_mlps_is_refused(kind, tmp_path, capsys):
     assert "keeps its small MLPs whole" in capsys.readouterr().err
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class InFolder(DlrmConfig):
-    folder: str = setting(".", "has the two files")
-
-    def load(self, training):
-        paths = (Path(self.folder, f"{name}.parquet") for name in ("transactions", "products"))
-        return DiscountRecipe(*purchases.read(*paths), self, training)
+def _load_shop(paths, config):
+    return DiscountRecipe(*purchases.read(*paths), config.recipe, config.training)
 
 
 @pytest.fixture(scope="module")
 def run(train, tmp_path_factory):
     """`run(flags)` trains on `shop()`, and gives the run's folder."""
-    folder = tmp_path_factory.mktemp("shop")
-    write(folder, shop())
-    preset = RunConfig(recipe=InFolder(folder=str(folder), table_lr=0.05), training=TRAINING)
+    load = functools.partial(_load_shop, write(tmp_path_factory.mktemp("shop"), shop()))
+    preset = RunConfig(recipe=DlrmConfig(table_lr=0.05), training=TRAINING)
 
     @functools.cache
     def run(flags):
         out = tmp_path_factory.mktemp("run")
         with mock.patch.dict(PRESETS, shop=preset):
-            outcome = train(f"--model dlrm --preset shop --out {out} --log-interval 1 {flags}")
+            outcome = train(
+                f"--model dlrm --preset shop --out {out} --log-interval 1 {flags}", load_recipe=load
+            )
         assert set(outcome.results) == {0}
         return out
 
@@ -226,7 +222,6 @@ def test_it_trains_in_bf16_and_without_recent_sales(run):
 
 def test_the_complete_journey_splits_as_the_manual_says():
     preset = PRESETS["demo"]
-    description = (
-        dataclasses.replace(preset.recipe, recent_sales=False).load(preset.training).description
-    )
+    recipe = dataclasses.replace(preset.recipe, recent_sales=False)
+    description = load_recipe(dataclasses.replace(preset, recipe=recipe)).description
     assert "1,355,001 purchases to train on, in 144,086 baskets; 50.6%" in description

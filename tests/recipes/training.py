@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from megatron_dynemb import cli
 from megatron_dynemb.errors import TableError
+from megatron_dynemb.recipes import registry
 
 
 class Outcome(NamedTuple):
@@ -19,12 +20,17 @@ class Outcome(NamedTuple):
     """Each rank's: the number of the signal that stopped it, or 0, or its error's message."""
 
 
-def train_on(pool, command, *, signals=None):
-    """`signals` maps (rank, step) to a signal that the rank gets during that step."""
+def train_on(pool, command, *, signals=None, load_recipe=registry.load_recipe):
+    """`signals` maps (rank, step) to a signal that the rank gets during that step.
+
+    `load_recipe` stands in for the registry's on every rank, to train on other data.
+    """
     outcomes = []
 
     def run_on_ranks(main, *, ranks, **launch):
-        printed, results = zip(*pool(ranks).run(_on_rank, main, signals or {}), strict=True)
+        printed, results = zip(
+            *pool(ranks).run(_on_rank, main, signals or {}, load_recipe), strict=True
+        )
         assert not any(printed[1:])
         outcomes.append(Outcome(printed[0], list(results)))
 
@@ -37,7 +43,7 @@ def metrics_of(folder):
     return json.loads((folder / "metrics.json").read_text())
 
 
-def _on_rank(main, signals):
+def _on_rank(main, signals, load_recipe):
     from megatron_dynemb.recipes.run import trainer
     from tests.mcore import groups
 
@@ -59,6 +65,7 @@ def _on_rank(main, signals):
     with (
         mock.patch.object(trainer, "_start_megatron", start_megatron),
         mock.patch.object(trainer.Trainer, "step", signalled_step),
+        mock.patch.object(registry, "load_recipe", load_recipe),
         contextlib.redirect_stdout(io.StringIO()) as printed,
     ):
         try:

@@ -1,7 +1,7 @@
 """The settings of the DLRM recipe. The defaults were chosen on the validation split."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from megatron_dynemb.recipes.run.settings import (
     JobConfig,
@@ -11,9 +11,6 @@ from megatron_dynemb.recipes.run.settings import (
     TrainConfig,
     setting,
 )
-
-if TYPE_CHECKING:
-    from megatron_dynemb.recipes.run.recipe import Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,14 +29,6 @@ class DlrmConfig(RecipeConfig):
                 "--model dlrm shards its tables over all ranks and keeps its small MLPs whole: "
                 "leave out --tensor-model-parallel-size and --pipeline-model-parallel-size"
             )
-
-    def load(self, training: TrainConfig) -> "Recipe":
-        from megatron_dynemb.recipes.complete_journey import path_of
-        from megatron_dynemb.recipes.dlrm import purchases
-        from megatron_dynemb.recipes.dlrm.recipe import DiscountRecipe
-
-        data = purchases.read(path_of("transactions"), path_of("products"))
-        return DiscountRecipe(*data, self, training)
 
 
 PRESETS = {"demo": RunConfig(recipe=DlrmConfig(), training=TrainConfig(epochs=2, batch_size=512))}

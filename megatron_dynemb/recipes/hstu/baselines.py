@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from megatron_dynemb.recipes.baskets import Baskets, Ints
+from megatron_dynemb.recipes.arrays import Ints
+from megatron_dynemb.recipes.baskets import Baskets
 
 
 def most_popular(history: Baskets, users: Ints, k: int, *, new: bool = False) -> list[Ints]:

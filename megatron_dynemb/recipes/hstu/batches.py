@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 import megatron_dynemb as de
-from megatron_dynemb.recipes.baskets import Baskets, Ints, offsets_of
+from megatron_dynemb.recipes.arrays import Ints, offsets_of
+from megatron_dynemb.recipes.baskets import Baskets
 from megatron_dynemb.recipes.hstu.tokens import TokenOrder, Tokens
 from megatron_dynemb.recipes.logs import Catalog
 

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from megatron_dynemb.recipes.run.settings import (
     JobConfig,
@@ -13,9 +13,6 @@ from megatron_dynemb.recipes.run.settings import (
     flag_of,
     setting,
 )
-
-if TYPE_CHECKING:
-    from megatron_dynemb.recipes.run.recipe import Recipe
 
 
 def _column(role: str) -> Any:
@@ -102,11 +99,6 @@ class HSTUConfig(LogConfig):
                 raise RecipeError(f"{flag_of(column)} needs --{used}")
         if self.task == "leave-one-out" and self.data is None:
             raise RecipeError("--task leave-one-out needs --data: the groceries come in baskets")
-
-    def load(self, training: TrainConfig) -> "Recipe":
-        from megatron_dynemb.recipes.hstu.recipe import Retrieval
-
-        return Retrieval(self, training)
 
 
 PRESETS = {

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from megatron_dynemb.recipes.baskets import Ints
+from megatron_dynemb.recipes.arrays import Ints
 
 
 def measure(recommended: Sequence[Ints], targets: Sequence[Ints], k: int) -> dict[str, float]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from megatron_dynemb.recipes.baskets import Ints
+from megatron_dynemb.recipes.arrays import Ints
 from megatron_dynemb.recipes.hstu import baselines
 from megatron_dynemb.recipes.hstu.batches import Collator, Histories, Negatives
 from megatron_dynemb.recipes.hstu.config import HSTUConfig

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_dynemb.recipes.baskets import Ints, offsets_of
+from megatron_dynemb.recipes.arrays import Ints, offsets_of
 
 
 @dataclass(frozen=True, kw_only=True)

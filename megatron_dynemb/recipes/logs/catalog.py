@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import ArrayLike
 
-from megatron_dynemb.ops.hashing import HASH_VERSION, hash_keys
-from megatron_dynemb.recipes.baskets import Ints, offsets_of
+from megatron_dynemb.nn.hashing import HASH_VERSION, hash_keys
+from megatron_dynemb.recipes.arrays import Ints, offsets_of
 from megatron_dynemb.recipes.logs.errors import LogError, shown
 
 _KINDS = ("user", "item", "action", "category")

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from megatron_dynemb.recipes.baskets import Ints
+from megatron_dynemb.recipes.arrays import Ints
 from megatron_dynemb.recipes.logs.cells import SCIENTIFIC, first, matching, text_of, written_out
 from megatron_dynemb.recipes.logs.errors import BadValue, shown
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from megatron_dynemb.ops.hashing import hash_keys
-from megatron_dynemb.recipes.baskets import Ints
+from megatron_dynemb.nn.hashing import hash_keys
+from megatron_dynemb.recipes.arrays import Ints
 from megatron_dynemb.recipes.logs.catalog import IdMap
 from megatron_dynemb.recipes.logs.cells import SCIENTIFIC, first, matching, written_out
 from megatron_dynemb.recipes.logs.errors import BadValue, shown

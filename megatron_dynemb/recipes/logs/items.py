@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from megatron_dynemb.recipes.baskets import Ints, offsets_of
+from megatron_dynemb.recipes.arrays import Ints, offsets_of
 from megatron_dynemb.recipes.logs.catalog import IdMap
 from megatron_dynemb.recipes.logs.columns import ITEM_ROLES, Columns, Request
 from megatron_dynemb.recipes.logs.errors import LogError

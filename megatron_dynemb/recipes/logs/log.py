@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megatron_dynemb.recipes.baskets import Ints
+from megatron_dynemb.recipes.arrays import Ints
 from megatron_dynemb.recipes.logs.catalog import Catalog
 
 

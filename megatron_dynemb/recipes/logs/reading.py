@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from megatron_dynemb.recipes.baskets import Ints
+from megatron_dynemb.recipes.arrays import Ints
 from megatron_dynemb.recipes.logs.catalog import Catalog, IdMap
 from megatron_dynemb.recipes.logs.columns import EVENT_ROLES, ITEM_ROLES, Columns, Request
 from megatron_dynemb.recipes.logs.errors import LogError

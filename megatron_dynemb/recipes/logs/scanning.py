@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from megatron_dynemb.recipes.baskets import Ints
+from megatron_dynemb.recipes.arrays import Ints
 from megatron_dynemb.recipes.logs.cells import text_of
 from megatron_dynemb.recipes.logs.columns import EVENT_ROLES, Columns
 from megatron_dynemb.recipes.logs.errors import BadValue, LogError, shown

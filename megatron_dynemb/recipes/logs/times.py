@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from megatron_dynemb.recipes.baskets import Ints
+from megatron_dynemb.recipes.arrays import Ints
 from megatron_dynemb.recipes.logs.cells import first, matching, text_of
 from megatron_dynemb.recipes.logs.columns import DATE_ORDERS, Columns
 from megatron_dynemb.recipes.logs.dates import Day, parse_day

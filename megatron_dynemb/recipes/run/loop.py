@@ -23,7 +23,9 @@ from megatron_dynemb.recipes.run.stopping import StopRequests
 from megatron_dynemb.recipes.run.trainer import Trainer
 
 
-def run(config: RunConfig, job: JobConfig, folder: RunFolder) -> int:
+def run(
+    config: RunConfig, job: JobConfig, folder: RunFolder, load_recipe: Callable[[RunConfig], Recipe]
+) -> int:
     """Returns 0, or the number of the signal that stopped the run. Rank 0 prints.
 
     Collective over all ranks of the default process group. It makes Megatron's groups. A fault in
@@ -31,7 +33,7 @@ def run(config: RunConfig, job: JobConfig, folder: RunFolder) -> int:
     """
     _check_agreement("their settings", (config, job))
     config.check(job, dist.get_world_size())
-    recipe = ranks.each("reading the data", lambda: config.recipe.load(config.training))
+    recipe = ranks.each("reading the data", lambda: load_recipe(config))
     _check_agreement("their data", recipe.fingerprint)
     _say(recipe.description)
     with contextlib.ExitStack() as stack:

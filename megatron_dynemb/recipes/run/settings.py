@@ -2,12 +2,9 @@
 
 import math
 from dataclasses import Field, dataclass, field, fields
-from typing import TYPE_CHECKING, Any, ClassVar, get_args
+from typing import Any, ClassVar, get_args
 
 from megatron_dynemb.errors import TableError
-
-if TYPE_CHECKING:
-    from megatron_dynemb.recipes.run.recipe import Recipe
 
 _MOST = 2**31 - 1
 
@@ -130,10 +127,6 @@ class RecipeConfig(Settings):
 
     def check(self, job: JobConfig) -> None:
         """Raises `RecipeError` if the model cannot be split as the job asks."""
-        raise NotImplementedError
-
-    def load(self, training: TrainConfig) -> "Recipe":
-        """Reads and splits the data, on every rank and with no communication."""
         raise NotImplementedError
 
 

@@ -9,6 +9,7 @@ import torch
 
 import megatron_dynemb as de
 from megatron_dynemb.recipes.hstu.config import HSTUConfig
+from megatron_dynemb.recipes.hstu.recipe import Retrieval
 from megatron_dynemb.recipes.run.recipe import Place, examples_of_step, moved
 from megatron_dynemb.recipes.run.settings import RecipeError, TrainConfig
 from tests.devices import CPU
@@ -20,7 +21,7 @@ TRAINING = TrainConfig(steps=3, batch_size=7)
 
 def recipe_of(shop, folder, training=TRAINING, **changes):
     data = str(written(shop, folder / "shop.csv"))
-    return HSTUConfig(data=data, dim=4, max_length=3, negatives=5, **changes).load(training)
+    return Retrieval(HSTUConfig(data=data, dim=4, max_length=3, negatives=5, **changes), training)
 
 
 def contents(recipe, step, *, ranks=1, microbatches=1):
@@ -177,8 +178,8 @@ def test_the_column_flags_reach_the_reader(tmp_path):
         drop_missing=True,
         **{f"{role}_column": name for role, name in columns.items()},
     )
-    counts, found = config.load(TRAINING).description.splitlines()
+    counts, found = Retrieval(config, TRAINING).description.splitlines()
     assert counts.endswith("3 events of 3 items, in 3 baskets of 1 users; 1 rows left out")
     assert dict(pair.split(" = ") for pair in found[len("Columns: ") :].split(", ")) == columns
-    other_order = replace(config, date_order="mdy").load(TRAINING)
-    assert other_order.fingerprint != config.load(TRAINING).fingerprint
+    other_order = Retrieval(replace(config, date_order="mdy"), TRAINING)
+    assert other_order.fingerprint != Retrieval(config, TRAINING).fingerprint
