@@ -22,6 +22,13 @@ def rank_main(*settings):
     dist.barrier()
     if dist.get_rank() == 1:
         print(os.getpid(), flush=True)
+    if sys.argv[1] == "all refuse":
+        raise TableError("a bad column " * 10_000)
+    if sys.argv[1] == "stop":
+        return signal.SIGTERM
+    if dist.get_rank() == 1:
+        if sys.argv[1] == "exit":
+            os._exit(3)
         if sys.argv[1] == "refuse":
             raise TableError("a bad column")
         if sys.argv[1] == "raise":
@@ -74,6 +81,20 @@ def test_an_exception_is_shown_once(tmp_path):
 def test_a_fault_in_the_input_has_no_traceback(tmp_path):
     with started(tmp_path, "refuse") as (command, _):
         assert finished(command) == (1, "dynemb train: error: a bad column\n")
+
+
+@pytest.mark.parametrize(
+    ("mode", "status", "message"),
+    [
+        ("all refuse", 1, "a bad column " * 10_000),
+        ("exit", 1, "rank 1 exited with status 3"),
+        ("stop", 143, "terminated"),
+    ],
+    ids=["a long error on every rank", "an exit status", "a signal that only the ranks got"],
+)
+def test_how_the_ranks_ended_is_reported_once(tmp_path, mode, status, message):
+    with started(tmp_path, mode) as (command, _):
+        assert finished(command) == (status, f"dynemb train: error: {message}\n")
 
 
 def test_a_killed_rank_is_named(tmp_path):
