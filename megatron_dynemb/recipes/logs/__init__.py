@@ -3,7 +3,6 @@
 from megatron_dynemb.recipes.logs.catalog import Catalog
 from megatron_dynemb.recipes.logs.columns import Columns
 from megatron_dynemb.recipes.logs.errors import LogError
-from megatron_dynemb.recipes.logs.log import Log
-from megatron_dynemb.recipes.logs.reading import read_log
+from megatron_dynemb.recipes.logs.reading import Log, read_log
 
 __all__ = ["Catalog", "Columns", "Log", "LogError", "read_log"]

@@ -1,153 +1,169 @@
-"""A column of times, in any usual spelling, as microseconds since 1970."""
-
-import contextlib
+"""Converts the time column to microseconds since 1970. `dates` parses the cells that are text."""
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from megatron_dynemb.recipes.arrays import Ints
-from megatron_dynemb.recipes.logs.cells import first, matching, text_of
-from megatron_dynemb.recipes.logs.columns import DATE_ORDERS, Columns
-from megatron_dynemb.recipes.logs.dates import Day, parse_day
-from megatron_dynemb.recipes.logs.epochs import DAY, NUMBER, SECOND, Epochs
+from megatron_dynemb.recipes.logs.cells import SCIENTIFIC, first, matching, text_of, written_out
+from megatron_dynemb.recipes.logs.columns import Columns
+from megatron_dynemb.recipes.logs.dates import DAY, SECOND, DateColumn
 from megatron_dynemb.recipes.logs.errors import BadValue, shown
 
-TIME_OF_DAY = r"[0-9]{1,2}:[0-9]{2}[^/]*"
-_AROUND_CLOCK = (
-    r"(?s)^(?P<before>.*?)(?:(?:^|[\s\pZTt:_,@])(?P<h>[0-9]{1,2}):(?P<m>[0-9]{2})"
-    r"(?::(?P<s>[0-9]{2})(?:[.,](?P<us>[0-9]{1,6})[0-9]*)?)?(?P<after>.*))?$"
-)
-_NOT_A_TIME = "is not a time. Write it like 2024-01-31 23:59:00+01:00, or as seconds since 1970"
-_IN_WORDS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
+_GROUPED = r"[0-9]{1,3}(?:[,.' \x{a0}\x{202f}][0-9]{3}){2,}"
+_NUMBER = rf"[-+]?[0-9]+(?:[.,][0-9]*)?|{SCIENTIFIC}|{_GROUPED}"
+_TIME_OF_DAY = r"[0-9]{1,2}:[0-9]{2}[^/]*"
+
+_NANOS = {"days": DAY * 1000, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+# From 1973 to 5138, a Unix time's magnitude gives its unit. Smaller numbers count as seconds.
+_SIZES = np.array([10**8, 10**11, 10**14, 10**17])
+_UNITS = ("s", "s", "ms", "us", "ns")
+_DIGITS_OF_DATES = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+_SPREADSHEET_1970 = 25_569
+_SPREADSHEET_DAYS = range(32_874, 54_789)  # 1990 to 2049
 
 
 class TimeColumn:
-    """What one cell leaves open, such as the order of 01/02/2024, the whole column settles."""
+    """Collects batches of times, which may mix numbers and dates.
+
+    The result is known only in `finish`, because a cell such as 01/02/2024 depends on the others.
+    """
 
     def __init__(self, columns: Columns) -> None:
-        self._order = columns.date_order
-        self._epochs = Epochs(columns.time_unit)
-        self._has_dates = False
-        self._parts: list[Ints] = []
-        # Batches of both numbers and dates, whose two halves are final only in `finish`.
-        self._mixed: list[tuple[Ints, np.ndarray, Ints, Ints]] = []
-        # Times of day, and the number of each one's day, which is added once the order is known.
-        self._undated: list[tuple[Ints, np.ndarray]] = []
-        self._days: list[tuple[Day, str]] = []
-        self._number_of_day: dict[str, int] = {}
-        self._example_of: dict[str, str] = {}  # a time with a "zone", and a "local" one
+        self._numbers = _NumberColumn(columns.time_unit)
+        self._dates = DateColumn(columns.date_order)
+        self._is_number: list[np.ndarray] = []
 
     def add(self, cells: pa.Array) -> None:
-        """Take text, numbers or timestamps, of which none is missing."""
-        if pa.types.is_timestamp(cells.type):
-            self._has_dates = True
-            stamps = cells.cast(pa.timestamp("us"), safe=False)
-            self._parts.append(stamps.cast(pa.int64()).to_numpy())
-        elif pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type):
-            self._parts.append(self._epochs.read(cells))
+        """Adds text, numbers or timestamps. None may be missing."""
+        if pa.types.is_string(cells.type):
+            is_number = np.array(pc.ascii_is_decimal(cells))  # much faster than the pattern
+            if not is_number.all():
+                is_number = np.array(matching(cells, _NUMBER))
         else:
-            self._parts.append(self._read_text(cells))
+            is_number = np.full(len(cells), not pa.types.is_timestamp(cells.type))
+        self._is_number.append(is_number)
+        for column, mask in ((self._numbers, is_number), (self._dates, ~is_number)):
+            if mask.any():
+                column.add(cells if mask.all() else cells.filter(mask))
 
     def finish(self, *, beside_dates: bool) -> Ints:
-        """`beside_dates` says that another column of the log might be the time."""
-        self._epochs.finish(beside_dates=beside_dates or self._has_dates)
-        if len(self._example_of) > 1 and any(day.offset for day, _ in self._days):
-            problem = f"has no time zone, unlike {shown(self._example_of['zone'])}. Give all one"
-            raise BadValue("time", self._example_of["local"], problem)
-        if self._undated:
-            order = self._settled_order()
-            days = np.array([day.days[order] * DAY for day, _ in self._days])
-            for micros, numbers in self._undated:
-                micros += days[numbers]
-        for micros, is_number, numbers, dates in self._mixed:
-            micros[is_number], micros[~is_number] = numbers, dates
-        parts, self._parts, self._undated = self._parts, [], []
-        return np.concatenate(parts)
-
-    def _read_text(self, text: pa.Array) -> Ints:
-        is_number = np.array(pc.ascii_is_decimal(text))
-        if not is_number.all():
-            is_number = np.array(matching(text, NUMBER))
+        """Returns every row's time. `beside_dates` means that the log also has a date column."""
+        is_number, self._is_number = np.concatenate(self._is_number), []
         if is_number.all():
-            return self._epochs.read(text)
+            return self._numbers.finish(beside_dates=beside_dates)
         if not is_number.any():
-            return self._read_dates(text)
-        micros = np.empty(len(text), dtype=np.int64)
-        numbers = self._epochs.read(text.filter(is_number))
-        self._mixed.append((micros, is_number, numbers, self._read_dates(text.filter(~is_number))))
+            return self._dates.finish()
+        micros = np.empty(len(is_number), dtype=np.int64)
+        micros[is_number] = self._numbers.finish(beside_dates=True)
+        micros[~is_number] = self._dates.finish()
         return micros
-
-    def _read_dates(self, text: pa.Array) -> Ints:
-        self._has_dates = True
-        # Arrow reads plain ISO 8601 many times faster than the general way below.
-        with contextlib.suppress(pa.ArrowInvalid):
-            micros = text.cast(pa.timestamp("us")).cast(pa.int64()).to_numpy()
-            self._example_of.setdefault("local", text[0].as_py())
-            return micros
-        parts = pc.extract_regex(text, _AROUND_CLOCK)
-        numbers, half, offset = self._read_days(text, parts)
-        hours, minutes, seconds = (_digits(pc.utf8_lpad(parts.field(f), 1, "0")) for f in "hms")
-        bad = (hours > np.where(half != "", 12, 23)) | (minutes > 59) | (seconds > 60)
-        if bad.any():
-            raise BadValue("time", first(text, bad), _NOT_A_TIME)
-        hours = np.where(half != "", hours % 12 + 12 * (half == "p"), hours)
-        micros = (hours * 3600 + minutes * 60 + seconds - offset) * SECOND
-        micros += _digits(pc.utf8_rpad(parts.field("us"), 6, "0"))
-        self._undated.append((micros, numbers))
-        return micros
-
-    def _read_days(self, text: pa.Array, parts: pa.StructArray) -> tuple[np.ndarray, ...]:
-        """Each cell's day number, half of the day and offset. Python sees only distinct days."""
-        around = pc.binary_join_element_wise(parts.field("before"), parts.field("after"), "\0")
-        encoded = around.dictionary_encode()
-        codes = encoded.indices.to_numpy()
-        examples = text.take(np.unique(codes, return_index=True)[1]).to_pylist()
-        numbers = []
-        for spelling, example in zip(encoded.dictionary.to_pylist(), examples, strict=True):
-            if spelling not in self._number_of_day:
-                before, after = spelling.split("\0", 1)
-                day = parse_day(before, after, self._order)
-                if not day.days:
-                    order = f"is not a date in the order {self._order}"
-                    other = self._order and parse_day(before, after, None).days
-                    raise BadValue("time", example, order if other else _NOT_A_TIME)
-                self._example_of.setdefault("local" if day.offset is None else "zone", example)
-                self._number_of_day[spelling] = len(self._days)
-                self._days.append((day, example))
-            numbers.append(self._number_of_day[spelling])
-        days = [self._days[number][0] for number in numbers]
-        return (
-            np.array(numbers, dtype=np.int32)[codes],
-            np.array([day.half or "" for day in days])[codes],
-            np.array([day.offset or 0 for day in days])[codes],
-        )
-
-    def _settled_order(self) -> str:
-        orders, settler = list(DATE_ORDERS), ""
-        for day, example in self._days:
-            left = [order for order in orders if order in day.days]
-            if not left:
-                problem = f"has its day and month in another order than {shown(settler)}"
-                raise BadValue("time", example, problem)
-            if left != orders:
-                orders, settler = left, example
-        for day, example in self._days:
-            if len({day.days[order] for order in orders}) > 1:
-                readings = " or ".join(_IN_WORDS[order] for order in orders)
-                problem = f"could be {readings}. Give the date order: {' or '.join(orders)}"
-                raise BadValue("time", example, problem)
-        return orders[0]
 
 
 def with_dates(times: pa.Array, dates: pa.Array) -> pa.Array:
-    """Put the date before each cell that is only a time of day. Other columns stay as they are."""
+    """Prefixes the row's date to each time that is only a time of day."""
     text = text_of(times)
-    only_clock = matching(text, TIME_OF_DAY)
+    only_clock = matching(text, _TIME_OF_DAY)
     if not pc.any(only_clock).as_py():
         return times
     return pc.if_else(only_clock, pc.binary_join_element_wise(text_of(dates), text, " "), text)
 
 
-def _digits(text: pa.Array) -> Ints:
-    return text.cast(pa.int64()).to_numpy()
+class _NumberColumn:
+    """Reads numbers as Unix times, or as dates like 20240131 if every one of them is a date."""
+
+    def __init__(self, unit: str | None) -> None:
+        self._unit = unit
+        self._example_of_size: dict[int, str] = {}
+        self._as_unix_times: list[Ints] = []
+        self._as_dates: list[Ints] | None = None if unit else []  # None once that is ruled out
+
+    def add(self, cells: pa.Array) -> None:
+        whole, fraction = _whole_and_fraction(cells)
+        sizes = np.searchsorted(_SIZES, np.abs(whole), side="right")
+        for size in np.flatnonzero(np.bincount(sizes)).tolist():
+            self._example_of_size.setdefault(size, first(cells, sizes == size))
+        units = [self._unit or unit for unit in _UNITS]
+        nanos = np.array([_NANOS[unit] for unit in units])[sizes]
+        if (huge := np.abs(whole * (nanos / 1000)) >= 2**62).any():
+            raise BadValue("time", first(cells, huge), "is too large for a time in its unit")
+        micros = np.where(nanos > 1, whole * (nanos // 1000), whole // 1000)
+        if fraction is not None:
+            micros += np.rint(fraction * (nanos // 1000)).astype(np.int64)
+        self._as_unix_times.append(micros)
+        if self._as_dates is not None and (dates := _as_dates(whole, fraction)) is not None:
+            self._as_dates.append(dates)
+        else:
+            self._as_dates = None
+
+    def finish(self, *, beside_dates: bool) -> Ints:
+        if not self._as_dates and not self._unit:
+            self._check_one_unit(beside_dates=beside_dates)
+        batches = self._as_dates or self._as_unix_times
+        self._as_dates, self._as_unix_times = None, []
+        return np.concatenate(batches)
+
+    def _check_one_unit(self, *, beside_dates: bool) -> None:
+        examples = self._example_of_size
+        if beside_dates and 0 in examples:
+            problem = (
+                "is a small number, and the log also has dates. "
+                "Write all times in one way, or give the time column or its unit"
+            )
+            raise BadValue("time", examples[0], problem)
+        sizes = sorted(size for size in examples if size > 0)
+        if len(sizes) > 1:
+            low, high = sizes[0], sizes[-1]
+            raise BadValue(
+                "time",
+                examples[high],
+                f"looks like {_UNITS[high]}, but {shown(examples[low])} like {_UNITS[low]}. "
+                "Write all times in one unit, or give the time unit if they are",
+            )
+
+
+def _whole_and_fraction(cells: pa.Array) -> tuple[Ints, np.ndarray | None]:
+    """Splits numbers at the decimal point, since a float64 cannot hold nanoseconds since 1970."""
+    if pa.types.is_floating(cells.type):
+        values = cells.to_numpy()
+        exact = 2**24 if cells.type == pa.float32() else 2**63
+        if (bad := ~(np.abs(values) < exact)).any():
+            raise BadValue("time", first(cells, bad), f"does not fit its type, {cells.type}")
+        return np.trunc(values).astype(np.int64), np.modf(values.astype(np.float64))[0]
+    try:
+        return cells.cast(pa.int64()).to_numpy(), None
+    except pa.ArrowInvalid:
+        cells = text_of(cells)
+    text = pc.if_else(
+        matching(cells, _GROUPED), pc.replace_substring_regex(cells, "[^0-9]", ""), cells
+    )
+    scientific = matching(text, SCIENTIFIC)
+    spelled = {number: written_out(number) for number in text.filter(scientific).to_pylist()}
+    for number, digits in spelled.items():
+        if digits is None:
+            raise BadValue("time", number, "has lost digits. Export the column as text")
+    if spelled:
+        written = [spelled[number] for number in text.filter(scientific).to_pylist()]
+        text = pc.replace_with_mask(text, scientific, pa.array(written, text.type))
+    parts = pc.extract_regex(text, r"^\+?(?P<whole>-?[0-9]+)[.,]?(?P<fraction>[0-9]*)$")
+    digits = pc.utf8_lpad(pc.utf8_ltrim(parts.field("whole"), "-"), 20, "0")
+    huge = pc.or_(pc.greater(digits, f"{2**63 - 1:020}"), pc.greater(pc.utf8_length(digits), 20))
+    if pc.any(huge).as_py():
+        raise BadValue("time", first(cells, huge), "is too large for a time")
+    fraction = pc.binary_join_element_wise("0.", parts.field("fraction"), "").cast(pa.float64())
+    sign = np.where(np.array(pc.starts_with(text, "-")), -1, 1)
+    return parts.field("whole").cast(pa.int64()).to_numpy(), sign * fraction.to_numpy()
+
+
+def _as_dates(whole: Ints, fraction: np.ndarray | None) -> Ints | None:
+    """Reads 20240131, 20240131235900 or a spreadsheet's 45322.5. Returns None unless all fit."""
+    if int(whole.min()) in _SPREADSHEET_DAYS and int(whole.max()) in _SPREADSHEET_DAYS:
+        days = whole - _SPREADSHEET_1970 + (0 if fraction is None else fraction)
+        return np.rint(days * 86_400).astype(np.int64) * SECOND
+    low, high = str(whole.min()), str(whole.max())
+    spelling = _DIGITS_OF_DATES.get(len(low))
+    if spelling is None or len(high) != len(low) or not "19" <= low <= high < "21":
+        return None
+    text = pa.array(whole).cast(pa.string())
+    dates = pc.strptime(text, spelling, "us", error_is_null=True)
+    return None if dates.null_count else dates.cast(pa.int64()).to_numpy()
