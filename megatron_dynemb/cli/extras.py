@@ -1,4 +1,4 @@
-"""Whether the `recipes` extra is installed, found out without importing it."""
+"""Checks that the packages of the `recipes` extra are installed, without importing them."""
 
 from importlib.util import find_spec
 

@@ -13,9 +13,10 @@ _METAVARS = {int: "N", float: "X", str: "NAME"}
 
 
 def add_flags(group: Any, defaults: Settings, known: set[str]) -> None:
-    """A flag that is not given stays out of the arguments, so that a preset can decide it.
+    """Adds a flag for each field. One that the user omits stays unset, for a preset to decide.
 
-    One that is in `known` belongs to an earlier group too. The others are added to it.
+    `known` has the fields that earlier groups added. Those are only mentioned in this group's
+    description, and the new ones are added to `known`.
     """
     shared = []
     for option in fields(defaults):
@@ -38,15 +39,18 @@ def add_flags(group: Any, defaults: Settings, known: set[str]) -> None:
 
 
 @contextlib.contextmanager
-def as_bad_flags() -> Iterator[None]:
+def as_usage_errors() -> Iterator[None]:
     try:
         yield
     except RecipeError as error:
         raise CommandError(str(error), status=2) from None
 
 
-def given_for(settings: Settings, arguments: argparse.Namespace) -> dict[str, Any]:
-    """A word that is no number stays a word, and `Settings` then says what it expected."""
+def given_values(settings: Settings, arguments: argparse.Namespace) -> dict[str, Any]:
+    """Returns the fields of `settings` that the user gave, converted to their types.
+
+    A value that does not convert stays text, so that `Settings` can say what it expected.
+    """
     given = {}
     for option in fields(settings):
         if option.name in arguments:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from megatron_dynemb.cli.extras import require_recipes
 from megatron_dynemb.cli.failure import CommandError
-from megatron_dynemb.cli.flags import as_bad_flags, given_for
+from megatron_dynemb.cli.flags import as_usage_errors, given_values
 from megatron_dynemb.recipes.hstu.config import HSTUConfig
 from megatron_dynemb.recipes.run.folder import RunFolder
 
@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    changes = given_for(HSTUConfig(), arguments)
-    with as_bad_flags():
+    changes = given_values(HSTUConfig(), arguments)
+    with as_usage_errors():
         HSTUConfig(**changes)
     require_recipes()
     from megatron_dynemb.recipes.hstu.serving import Recommender
@@ -44,5 +44,5 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _printable(text: str | None) -> str:
-    """A cell of a log may hold line breaks, or codes that a terminal would obey."""
+    """Replaces line breaks and terminal control codes, which a log's cells may hold, by spaces."""
     return "".join(letter if letter.isprintable() else " " for letter in text or "")

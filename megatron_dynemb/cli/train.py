@@ -8,7 +8,7 @@ from pathlib import Path
 
 from megatron_dynemb.cli import ranks
 from megatron_dynemb.cli.extras import require_recipes
-from megatron_dynemb.cli.flags import add_flags, as_bad_flags, given_for
+from megatron_dynemb.cli.flags import add_flags, as_usage_errors, given_values
 from megatron_dynemb.recipes import registry
 from megatron_dynemb.recipes.run.folder import RunFolder
 from megatron_dynemb.recipes.run.settings import JobConfig, RecipeError, RunConfig, flag_of
@@ -44,11 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with as_bad_flags():
-        config, job = _config(arguments), JobConfig(**given_for(JobConfig(), arguments))
+    with as_usage_errors():
+        config, job = _config(arguments), JobConfig(**given_values(JobConfig(), arguments))
         out = arguments.out or arguments.resume
         folder = RunFolder(Path(out)) if out else RunFolder.named_after(config)
-        folder.check_takes(config)
+        folder.check_compatible(config)
         launch = ranks.plan(job.device, arguments.ranks, unit=job.model_parallel_size)
         config.check(job, launch.ranks)
     job = replace(job, device="cuda" if launch.gpus else "cpu")
@@ -77,9 +77,9 @@ def _config(arguments: argparse.Namespace) -> RunConfig:
         models = {model: type(_preset(model, None).recipe) for model in PRESETS}
         start = RunFolder(Path(arguments.resume)).read_config(models)
 
-    own, training = given_for(start.recipe, arguments), given_for(start.training, arguments)
+    own, training = given_values(start.recipe, arguments), given_values(start.training, arguments)
     for model in PRESETS:
-        for name in given_for(_preset(model, None).recipe, arguments).keys() - own.keys():
+        for name in given_values(_preset(model, None).recipe, arguments).keys() - own.keys():
             raise RecipeError(f"{flag_of(name)} is for --model {model}, not {start.recipe.model}")
     if training.keys() & {"steps", "epochs"}:
         training = {"steps": None, "epochs": None, **training}

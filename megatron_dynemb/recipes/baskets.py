@@ -1,4 +1,4 @@
-"""A purchase log as each user's sequence of baskets, and its split in time."""
+"""Groups a log into each user's sequence of baskets, and holds out the last for evaluation."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -17,9 +17,9 @@ _BLOCK_EVENTS = 1 << 16
 
 @dataclass(frozen=True, kw_only=True)
 class Baskets:
-    """Users own runs of baskets, oldest first, and baskets own runs of items.
+    """A two-level jagged array: each user's baskets, oldest first, and each basket's items.
 
-    A basket is a set: its items are distinct and sorted by id, so their order says nothing.
+    A basket is a set: its items are distinct and sorted by id, so their order has no meaning.
     Users are numbered from 0 in the order of `user_keys`. Items keep their raw ids.
     """
 
@@ -28,7 +28,7 @@ class Baskets:
     seconds: Ints
     basket_offsets: Ints
     items: Ints
-    actions: Ints | None = None  # beside `items`: the last that the user did with it in the basket
+    actions: Ints | None = None  # for each of `items`, the user's last action on it in the basket
 
     @classmethod
     def from_events(
@@ -61,18 +61,18 @@ class Baskets:
         return len(self.seconds)
 
     def user_number(self, key: int) -> int:
-        """The number of the user who has this key. Raises `KeyError` if there is none."""
+        """Returns the index of the user who has this key, or raises `KeyError`."""
         user = int(np.searchsorted(self.user_keys, key))
         if user == self.num_users or self.user_keys[user] != key:
             raise KeyError(key)
         return user
 
     def of_user(self, user: int) -> range:
-        """The numbers of a user's baskets."""
+        """Returns the indices of a user's baskets."""
         return range(self.user_offsets[user], self.user_offsets[user + 1])
 
     def items_in(self, baskets: range) -> Ints:
-        """The items of consecutive baskets, one basket after another."""
+        """Returns the items of consecutive baskets, concatenated."""
         return self.items[self.basket_offsets[baskets.start] : self.basket_offsets[baskets.stop]]
 
     def split(self, *, validate: bool = False) -> "Split":
@@ -128,8 +128,11 @@ class Split:
 def _group(
     users: Ints, baskets: Ints, times: Ints, items: Ints, actions: Ints | None, *, ticks: int
 ) -> Baskets:
-    """`times` has `ticks` to a second. Only the result is as large as the log."""
-    # Room for the most that there can be. Pages that are never written take no memory.
+    """Sorts events into baskets, one block of users at a time to bound the temporary memory.
+
+    `times` counts `ticks` per second.
+    """
+    # Sized for the worst case. Pages that are never written take no memory.
     user_keys, user_ends, seconds, basket_ends, kept_items, kept_actions = (
         np.zeros(len(users) + 1, dtype=np.int64) for _ in range(6)
     )
@@ -166,7 +169,7 @@ def _group(
 
 
 def _blocks_of_users(users: Ints) -> Iterator[Ints]:
-    """The events of one range of users after another, in blocks that are sorted within the cache.
+    """Yields the event indices of each range of user keys, in blocks that fit the CPU's cache.
 
     Numpy sorts 16-bit numbers by radix, so the time is linear in the events.
     """

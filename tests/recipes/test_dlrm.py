@@ -86,7 +86,7 @@ def test_features_are_what_a_loop_over_earlier_purchases_finds(tmp_path):
         texts = [f"kind {i % 2}" if i % 3 and i < 11 else "" for i in products - 2**40]
         assert torch.equal(batch.of_purchases["department"][own], de.hash_keys(texts))
         assert labels[features.places(chosen)][own].tolist() == [*(columns["quantity"][rows] == 2)]
-        for row, numbers in zip(rows, batch.numbers_NF[own], strict=True):
+        for row, numbers in zip(rows, batch.dense_NF[own], strict=True):
             ages = day - days[columns["product_id"] == columns["product_id"][row]]
             counts = [sum(alike[rows] == alike[row])]
             counts += [sum((ages > 0) & (ages <= window)) for window in SALES_DAYS]

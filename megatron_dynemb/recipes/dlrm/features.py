@@ -11,24 +11,27 @@ import megatron_dynemb as de
 from megatron_dynemb.recipes.dlrm.purchases import ATTRIBUTES, DAY, Integers, Purchases
 
 SALES_DAYS = (1, 3, 7, 28, 84)
-_BASKET_NUMBERS = 11
+_NUM_BASKET_FEATURES = 11
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    """`B` baskets with `N` purchases. Megatron's bf16 wrapper would strip a tuple of its names."""
+    """The features of `B` baskets with `N` purchases.
+
+    It is a dataclass because Megatron's bf16 wrapper would turn a named tuple into a plain one.
+    """
 
     of_baskets: dict[str, Tensor | de.Jagged]
     """Ids and bags that are looked up once for each basket."""
     of_purchases: dict[str, Tensor]
     baskets_N: Tensor
     """Which of the baskets each purchase is in."""
-    numbers_NF: Tensor
+    dense_NF: Tensor
 
 
-def count_numbers(recent_sales: bool) -> int:
-    """The width of `Batch.numbers_NF`."""
-    return _BASKET_NUMBERS + len(SALES_DAYS) * recent_sales
+def num_dense_features(recent_sales: bool) -> int:
+    """The width of `Batch.dense_NF`."""
+    return _NUM_BASKET_FEATURES + len(SALES_DAYS) * recent_sales
 
 
 class Features:
@@ -53,8 +56,8 @@ class Features:
         products_N = purchases.products_N[places_N]
         attributes_AN = purchases.attributes_CA[self._entries_N[places_N]].T.copy()
         earlier = purchases.products_N[self.places(previous_B[previous_B >= 0])]
-        numbers_BF = _basket_numbers(purchases.seconds_B[baskets_B], sizes_B)
-        numbers_NF = np.concatenate([numbers_BF[baskets_N], self._counts_NF[places_N]], axis=1)
+        dense_BF = _basket_features(purchases.seconds_B[baskets_B], sizes_B)
+        dense_NF = np.concatenate([dense_BF[baskets_N], self._counts_NF[places_N]], axis=1)
         return Batch(
             of_baskets={
                 "household": torch.from_numpy(purchases.households_B[baskets_B]),
@@ -67,11 +70,11 @@ class Features:
                 **dict(zip(ATTRIBUTES, torch.from_numpy(attributes_AN), strict=True)),
             },
             baskets_N=torch.from_numpy(baskets_N),
-            numbers_NF=torch.from_numpy(numbers_NF),
+            dense_NF=torch.from_numpy(dense_NF),
         )
 
     def places(self, baskets_B: Integers) -> Integers:
-        """Where the baskets' purchases are in `Purchases.products_N`, in a batch's order."""
+        """Returns the indices in `Purchases.products_N` of the baskets' purchases, in order."""
         sizes_B = self._sizes_B[baskets_B]
         shifts_B = self._purchases.offsets[baskets_B] - (sizes_B.cumsum() - sizes_B)
         return np.arange(sizes_B.sum()) + np.repeat(shifts_B, sizes_B)
@@ -81,15 +84,15 @@ def _bags(ids: Integers, sizes_B: Integers) -> de.Jagged:
     return de.Jagged(torch.from_numpy(ids), torch.from_numpy(np.append(0, sizes_B.cumsum())))
 
 
-def _basket_numbers(seconds_B: Integers, sizes_B: Integers) -> NDArray[np.float32]:
-    """The size, the time of day and the day of the week. A date would only mislead later on."""
+def _basket_features(seconds_B: Integers, sizes_B: Integers) -> NDArray[np.float32]:
+    """Encodes the size, the time of day and the weekday. The date would not generalize."""
     angles_B = 2 * np.pi * (seconds_B % DAY) / DAY
     columns = np.log(sizes_B) / 2, np.sin(angles_B), np.cos(angles_B)
     return np.column_stack([*columns, np.eye(7)[seconds_B // DAY % 7]]).astype(np.float32)
 
 
 def _previous_baskets(households_B: Integers) -> Integers:
-    """The same household's basket before each one, or -1."""
+    """Returns the index of the same household's previous basket, or -1."""
     order_B = np.argsort(households_B, kind="stable")
     follows = households_B[order_B[1:]] == households_B[order_B[:-1]]
     previous_B = np.full(len(order_B), -1)
@@ -103,8 +106,8 @@ def _group_sizes(groups_N: Integers) -> Integers:
 
 
 def _earlier_sales(entries_N: Integers, seconds_N: Integers) -> list[Integers]:
-    """For each of `SALES_DAYS`, the product's purchases in that many days before this second."""
-    # One line of time for all products, which lie too far apart for a window to span two.
+    """Counts the product's sales in each window of `SALES_DAYS` before each purchase."""
+    # All products share one sorted time axis, offset so that no window spans two of them.
     span = np.ptp(seconds_N) + max(SALES_DAYS) * DAY + 1
     times_N = entries_N * span + seconds_N
     order_N = np.argsort(times_N)

@@ -1,4 +1,4 @@
-"""The DLRM of Naumov et al. 2019 (arXiv 1906.00091): rows and an MLP meet in dot products."""
+"""The DLRM of Naumov et al. 2019 (arXiv 1906.00091), with dot-product feature interaction."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ from torch import Tensor, nn
 import megatron_dynemb as de
 from megatron_dynemb.config import Sharding
 from megatron_dynemb.recipes.dlrm.config import DlrmConfig
-from megatron_dynemb.recipes.dlrm.features import Batch, count_numbers
+from megatron_dynemb.recipes.dlrm.features import Batch, num_dense_features
 
-# Tables this small would fit anywhere. Each lies where a large one of its kind would.
+# Tables this small would fit anywhere. Each is sharded as a large one of its kind would be.
 SHARDINGS: dict[str, Sharding] = {
     "product": de.RowWise(),
     "household": de.ColumnWise(),
@@ -27,7 +27,7 @@ _BAGS = ("basket", "previous basket")
 
 
 class Dlrm(nn.Module):
-    """A logit for each purchase. Calls are collective over the tables' ranks."""
+    """Predicts a logit for each purchase. Calls are collective over the tables' ranks."""
 
     def __init__(self, config: DlrmConfig, *, seed: int = 0) -> None:
         super().__init__()
@@ -47,15 +47,15 @@ class Dlrm(nn.Module):
 
         vectors, width = len(modules) + 1, config.mlp_width
         self._pairs = [i * vectors + j for i in range(vectors) for j in range(i)]
-        self.bottom = _mlp([count_numbers(config.recent_sales), width, config.dim])
+        self.bottom = _mlp([num_dense_features(config.recent_sales), width, config.dim])
         self.top = _mlp([config.dim + len(self._pairs), width, width, 1])
 
     def forward(self, example: tuple[Batch, Tensor | None], received: None = None) -> Tensor:
-        """With labels, each purchase's loss. With None in their place, its logit."""
+        """Returns each purchase's loss, or its logit if the labels are None."""
         batch, labels_N = example
         rows = self.sparse(batch.of_baskets | batch.of_purchases)
         baskets_BVD = torch.stack([rows[name] for name in batch.of_baskets], dim=1)
-        dense_ND = self.bottom(batch.numbers_NF.to(baskets_BVD.dtype))
+        dense_ND = self.bottom(batch.dense_NF.to(baskets_BVD.dtype))
         own_NVD = torch.stack([dense_ND, *(rows[name] for name in batch.of_purchases)], dim=1)
         vectors_NVD = torch.cat([own_NVD, baskets_BVD.index_select(0, batch.baskets_N)], dim=1)
         dots_NP = (vectors_NVD @ vectors_NVD.mT).flatten(1)[:, self._pairs]

@@ -1,4 +1,4 @@
-"""The Complete Journey's purchases in the order of time, and apart from them their labels."""
+"""Reads The Complete Journey's purchases in time order, and keeps their labels separate."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,7 @@ _DISCOUNTS = ("retail_disc", "coupon_disc", "coupon_match_disc")
 
 @dataclass(frozen=True, kw_only=True)
 class Purchases:
-    """All that a model may see, which is no price, quantity or discount.
+    """The model's inputs. Prices, quantities and discounts are left out, as they leak labels.
 
     Basket `b` is `products_N[offsets[b]:offsets[b + 1]]`, and baskets are sorted by time.
     """
@@ -37,7 +37,7 @@ class Purchases:
 
 
 def read(transactions: Path, catalog: Path) -> tuple[Purchases, Labels]:
-    """The purchases, and whether each had a discount of any kind."""
+    """Returns the purchases, and whether each had a discount of any kind."""
     inputs = "transaction_timestamp", "basket_id", "household_id", "store_id", "product_id"
     table = _columns(transactions, *inputs, *_DISCOUNTS)
     table = table.set_column(0, inputs[0], table[inputs[0]].cast(pyarrow.timestamp("s")))
@@ -61,7 +61,7 @@ def read(transactions: Path, catalog: Path) -> tuple[Purchases, Labels]:
 
 
 def _attributes(path: Path, catalog_C: Integers) -> Integers:
-    """A product or a value that the file lacks gets the key of the empty string."""
+    """Returns the products' attribute keys. A missing value gets the key of the empty string."""
     table = _columns(path, "product_id", *ATTRIBUTES)
     places = {product: place for place, product in enumerate(table["product_id"].to_pylist())}
     places_C = [places.get(product, -1) for product in catalog_C.tolist()]

@@ -38,7 +38,7 @@ class DiscountRecipe:
         end = int(seconds_B[-1]) - period * training.validate
         self.examples, stop = seconds_B.searchsorted([end - period, end], "right").tolist()
         self._held_out_B = np.arange(self.examples, stop)
-        # Apart, so that neither training nor the baseline can reach a label that is held out.
+        # Kept separate, so that neither training nor the baseline can reach a held-out label.
         self._labels_N, self._answers_M, _ = np.split(
             labels_N, purchases.offsets[[self.examples, stop]]
         )
@@ -101,7 +101,7 @@ class DiscountRecipe:
         }
 
     def export(self, folder: Path) -> None:
-        """Each product's keys in the tables of its attributes."""
+        """Writes each product's keys in the attribute tables."""
         columns = dict(zip(ATTRIBUTES, self._purchases.attributes_CA.T, strict=True))
         with replacing(folder / "products.npz") as draft, draft.open("wb") as file:
             np.savez(file, product=self._purchases.catalog_C, **columns)

@@ -16,7 +16,7 @@ def measure(logits_N: Floats, labels_N: Labels) -> dict[str, float]:
 
 
 def auc(scores_N: Floats, labels_N: Labels) -> float:
-    """The chance that a positive scores above a negative, with half for a tie."""
+    """Returns the chance that a positive scores above a negative, with half for a tie."""
     negatives, positives = np.sort(scores_N[~labels_N]), scores_N[labels_N]
     below, not_above = negatives.searchsorted(positives), negatives.searchsorted(positives, "right")
     return float((below + not_above).sum() / (2 * len(negatives) * len(positives)))
@@ -25,7 +25,7 @@ def auc(scores_N: Floats, labels_N: Labels) -> float:
 def product_rate(
     products_N: Integers, labels_N: Labels, weights_N: Floats, asked_M: Integers
 ) -> Floats:
-    """The logit of each asked product's share of discounts, drawn towards that of all products."""
+    """Returns the logit of each asked product's discount rate, shrunk towards the overall rate."""
     products, index = np.unique(np.concatenate([products_N, asked_M]), return_inverse=True)
     known_N, wanted_M = np.split(index, [len(products_N)])
     hits, totals = (

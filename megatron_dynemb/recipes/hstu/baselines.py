@@ -7,7 +7,7 @@ from megatron_dynemb.recipes.baskets import Baskets
 
 
 def most_popular(history: Baskets, users: Ints, k: int, *, new: bool = False) -> list[Ints]:
-    """The items that are in most baskets, or with `new` in none of the user's. Ties go by key."""
+    """Ranks items by their number of baskets, then by key. `new` skips the user's own items."""
     items, counts = np.unique(history.items, return_counts=True)
     ranked = items[np.lexsort((items, -counts))]
     if not new:
@@ -21,7 +21,7 @@ def most_popular(history: Baskets, users: Ints, k: int, *, new: bool = False) ->
 
 
 def own_most_bought(history: Baskets, users: Ints, k: int) -> list[Ints]:
-    """The items that are in most of the user's own baskets. Ties go to the one bought first.
+    """Ranks items by how many of the user's baskets have them. Ties go to the one bought first.
 
     The list is short for a user who has bought fewer than `k` items.
     """

@@ -1,4 +1,4 @@
-"""Microbatches of histories, which lie end to end with no padding.
+"""Builds microbatches of histories, which are packed with no padding.
 
 Shapes: B histories, S baskets of all of them, E purchases, N negatives of one history.
 """
@@ -20,7 +20,7 @@ from megatron_dynemb.recipes.logs import Catalog
 
 @dataclass(frozen=True, kw_only=True)
 class Purchases:
-    """For each history, pairs of a basket's number in it and a place among its own items."""
+    """Pairs of indices, (basket, item in `Histories.own`), with `sizes` pairs for each history."""
 
     pairs_2E: Tensor
     sizes: list[int]
@@ -36,7 +36,11 @@ class Purchases:
 
 @dataclass(frozen=True, kw_only=True)
 class Histories:
-    """Runs of `lengths` baskets each. `targets` numbers a basket as the one that it follows."""
+    """A microbatch of histories, with `lengths` baskets each.
+
+    `taken` has the items of each input basket, and `targets` those of the basket after it, under
+    the same basket index.
+    """
 
     lengths: list[int]
     seconds_S: Tensor
@@ -63,9 +67,9 @@ class Negatives:
     def for_histories(
         cls, histories: Histories, keys_BN: Tensor, log_probs_BN: Tensor
     ) -> "Negatives":
-        """Dividing each by its expected number of draws makes their sum an unbiased estimate.
+        """Applies the logQ correction, which makes the sampled softmax's sum unbiased.
 
-        One that is among the history's own items is left out, since those are summed exactly.
+        A negative among the history's own items is masked, since those are summed exactly.
         """
         own = histories.own.values.to(keys_BN.device).split(histories.own_sizes)
         is_own_BN = torch.stack(
@@ -84,11 +88,11 @@ class Collator:
     tokens: Tokens
 
     def for_training(self, users: Ints, windows: Sequence[range]) -> Histories:
-        """Each basket of a window but its last predicts the next."""
+        """Collates windows of baskets, in which each basket but the last predicts the next."""
         return self._collate(users, windows, [window[:-1] for window in windows], None)
 
     def for_ranking(self, users: Ints, max_length: int, *, exclude_seen: bool) -> Histories:
-        """The users' latest baskets."""
+        """Collates each user's latest `max_length` baskets, with no targets."""
         wholes = [self.baskets.of_user(user) for user in users]
         latest = [whole[-max_length:] for whole in wholes]
         seen = None

@@ -21,13 +21,16 @@ def _column(role: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class LogConfig(RecipeConfig):
-    """Which log to read, and how. A path may change on resuming, since the content is compared."""
+    """Which log to read, and how. A resumed run may use another path if the data is the same."""
 
     data: str | None = setting(
-        None, "your log, or a folder of logs, in place of the groceries", metavar="FILE", free=True
+        None,
+        "your log, or a folder of logs, in place of the groceries",
+        metavar="FILE",
+        may_change=True,
     )
     items: str | None = setting(
-        None, "a file of the items' names and categories", metavar="FILE", free=True
+        None, "a file of the items' names and categories", metavar="FILE", may_change=True
     )
     user_column: str | None = _column("users")
     item_column: str | None = _column("items")
@@ -63,8 +66,8 @@ class HSTUConfig(LogConfig):
         "with leave-one-out, events of one time are no basket, and each stands alone",
         choices=("next-basket", "leave-one-out"),
     )
-    exclude_seen: bool = setting(False, "rank only items that are new to the user", free=True)
-    top_k: int = setting(10, "the length of a recommended list", high=100_000, free=True)
+    exclude_seen: bool = setting(False, "rank only items that are new to the user", may_change=True)
+    top_k: int = setting(10, "the length of a recommended list", high=100_000, may_change=True)
     dim: int = setting(64, "the width of the rows and the model", high=2**16)
     blocks: int = setting(2, "HSTU blocks", high=2**12)
     heads: int = setting(2, "attention heads")

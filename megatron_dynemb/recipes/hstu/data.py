@@ -1,4 +1,4 @@
-"""A log as the recipe uses it: read from its source, or from the export of a run."""
+"""Loads the baskets and the catalog from a log, or from the export of a run."""
 
 import zipfile
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Data:
 
     @classmethod
     def read(cls, config: HSTUConfig) -> tuple["Data", str]:
-        """Also says what was found, so that a column that was guessed wrong shows."""
+        """Returns the data and a summary, in which the user can see a wrongly guessed column."""
         try:
             log = complete_journey.load() if config.data is None else _read_log(config.data, config)
         except LogError as error:

@@ -1,6 +1,6 @@
 """The HSTU block of Zhai et al. 2024, "Actions Speak Louder than Words" (arXiv 2402.17152).
 
-Sequences lie end to end, with no padding. Shapes: T tokens of all sequences, R sequences of one
+Sequences are packed, with no padding. Shapes: T tokens of all sequences, R sequences of one
 length L, D model width, H heads on this rank, K width of a head, W = H K.
 """
 
@@ -27,14 +27,14 @@ class Gaps:
 
     @classmethod
     def of_runs(cls, seconds_T: Tensor, lengths: Sequence[int]) -> list["Gaps"]:
-        """One for each run of equally long sequences, which attention takes as one batch."""
+        """Returns the gaps of each run: consecutive sequences of one length, batched together."""
         runs = [(len(list(run)), length) for length, run in itertools.groupby(lengths)]
         parts = seconds_T.split([count * length for count, length in runs])
         return [cls._between(part.view(run)) for part, run in zip(parts, runs, strict=True)]
 
     @classmethod
     def _between(cls, seconds_RL: Tensor) -> "Gaps":
-        """Gaps from each position's own time: that of the event to predict is not known yet."""
+        """Measures from each position's own time, as that of the next event is not known yet."""
         steps_L = torch.arange(seconds_RL.shape[1], device=seconds_RL.device)
         positions_LL = steps_L[:, None] - steps_L
         minutes_RLL = (seconds_RL[:, :, None] - seconds_RL[:, None, :]).clamp_(min=0) / 60
@@ -46,28 +46,28 @@ class Gaps:
         )
 
     def bias(self, weights: Tensor) -> Tensor:
-        """RLL, from a weight for each time bucket followed by one for each gap in position."""
+        """Returns the attention bias RLL. `weights` has the time buckets, then position gaps."""
         by_position_LL = _take(weights, self.positions_LL + TIME_BUCKETS)
         return _take(weights, self.time_buckets_RLL) + by_position_LL
 
 
 def by_run(x_TD: Tensor, runs: Sequence[Gaps]) -> list[Tensor]:
-    """Views of shape RLD."""
+    """Splits packed tokens into one view of shape RLD for each run."""
     shapes = [gaps.time_buckets_RLL.shape[:2] for gaps in runs]
     parts = x_TD.split([shape.numel() for shape in shapes])
     return [part.unflatten(0, shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-class AllHeads:
-    """What a block does across its heads, on a rank that has them all. See `SomeHeads`."""
+class NoTensorParallel:
+    """The operations that span a block's heads. `TensorParallel` overrides them to split heads."""
 
-    def cut_outputs(self, layer: nn.Linear) -> nn.Module:
+    def column_parallel(self, layer: nn.Linear) -> nn.Module:
         return layer
 
-    def cut_inputs(self, layer: nn.Linear) -> nn.Module:
+    def row_parallel(self, layer: nn.Linear) -> nn.Module:
         return layer
 
-    def shared(self, weights: Tensor) -> Tensor:
+    def replicated(self, weights: Tensor) -> Tensor:
         return weights
 
     def normalize(self, x_TW: Tensor) -> Tensor:
@@ -81,21 +81,21 @@ class HSTUBlock(nn.Module):
     """Pointwise attention and a gate, in place of softmax attention and a feed-forward layer."""
 
     def __init__(
-        self, *, dim: int, heads: int, max_tokens: int, dropout: float, split: AllHeads
+        self, *, dim: int, heads: int, max_tokens: int, dropout: float, split: NoTensorParallel
     ) -> None:
         super().__init__()
         self.head_dim, self.max_tokens = dim // heads, max_tokens
         self.dropout, self.split = dropout, split
-        # Its outputs go head by head, so that any cut between heads is a contiguous one.
-        self.uvqk = split.cut_outputs(nn.Linear(dim, 4 * dim, bias=False))
+        # Its outputs are ordered by head, so that a tensor-parallel shard is contiguous.
+        self.uvqk = split.column_parallel(nn.Linear(dim, 4 * dim, bias=False))
         self.gap_bias = nn.Parameter(torch.zeros(TIME_BUCKETS + max_tokens))
-        self.out = split.cut_inputs(nn.Linear(dim, dim))
+        self.out = split.row_parallel(nn.Linear(dim, dim))
 
     def forward(self, x_TD: Tensor, runs: Sequence[Gaps]) -> Tensor:
         uvqk_TH4K = F.silu(self.uvqk(normalize(x_TD))).unflatten(1, (-1, 4, self.head_dim))
         u_TH1K, vqk_TH3K = uvqk_TH4K.split([1, 3], dim=2)
         # In float32, since its gradient is a sum over all pairs of positions.
-        gap_bias = self.split.shared(self.gap_bias.float())
+        gap_bias = self.split.replicated(self.gap_bias.float())
         attended = []
         for vqk_RLH3K, gaps in zip(by_run(vqk_TH3K, runs), runs, strict=True):
             v_RHLK, q_RHLK, k_RHLK = vqk_RLH3K.permute(3, 0, 2, 1, 4)

@@ -1,4 +1,6 @@
-"""From the encoder's states to logits, and from those to a loss or a ranking.
+"""Computes logits from the encoder's states, and from them a loss or a ranking.
+
+A history's "own" items are those that occur in it or in its targets.
 
 Shapes: B histories, S baskets of all of them, D model width, K recommendations. In one history:
 L baskets, U distinct items of its own, N negatives, E purchases.
@@ -18,7 +20,7 @@ from megatron_dynemb.recipes.hstu.encoder import TIME_BUCKETS, Gaps, by_run, dro
 
 
 class RepeatHead(nn.Module):
-    """Raises the logit of an item by how often, and how lately, the user has taken it.
+    """Raises the logit of an item by how often, and how lately, the user has bought it.
 
     Shoppers mostly rebuy, and one narrow query cannot single out hundreds of items. So this head
     attends over the past baskets and counts each item with the weights of those that hold it.
@@ -40,7 +42,7 @@ class RepeatHead(nn.Module):
     def forward(
         self, state_SD: Tensor, histories: Histories, own: tuple[Tensor, ...]
     ) -> Iterator[Tensor]:
-        """For each history, what to add to its logits LU: exactly 0 until an item is taken."""
+        """Yields a term to add to each history's logits LU. It is 0 until an item is bought."""
         user_gain_S1 = self.START_GAIN + self.LEARNED_GAIN_SCALE * self.user_gain(state_SD).float()
         item_gain_SD = self.LEARNED_GAIN_SCALE * self.item_gain(state_SD).float()
         for weights_LL, user_gain_L1, item_gain_LD, own_UD, taken_2E in zip(
@@ -58,7 +60,7 @@ class RepeatHead(nn.Module):
 
     def _attend(self, state_SD: Tensor, histories: Histories) -> Iterator[Tensor]:
         runs = Gaps.of_runs(histories.seconds_S, histories.lengths)
-        gap_bias = self.gap_bias.float() + self.START_LOG_WEIGHT / 2  # It is taken twice.
+        gap_bias = self.gap_bias.float() + self.START_LOG_WEIGHT / 2  # `bias` adds two entries.
         for both, gaps in zip(by_run(self.query_key(state_SD).float(), runs), runs, strict=True):
             q_RLD, k_RLD = both.chunk(2, dim=-1)
             affinity_RLL = torch.baddbmm(
@@ -68,9 +70,9 @@ class RepeatHead(nn.Module):
 
 
 class Head(nn.Module):
-    """An item's logit is a query times its row, and for the history's own items the repeat head's.
+    """An item's logit is a query times its row. The repeat head adds to those of own items.
 
-    Logits are float32 whatever the model's type. Those after basket t depend on no later basket.
+    Logits are float32 whatever the model's type. They never depend on a later basket.
     """
 
     def __init__(self, config: HSTUConfig) -> None:
@@ -85,7 +87,7 @@ class Head(nn.Module):
     def losses(
         self, x_SD: Tensor, histories: Histories, negatives: Negatives, rows: dict[str, Tensor]
     ) -> Tensor:
-        """For each next basket, the mean over its items of the cross entropy among all items.
+        """Returns each target basket's softmax cross entropy, averaged over its items.
 
         The softmax's denominator is exact over the history's own items, which include the targets.
         The negatives estimate the rest.
@@ -110,9 +112,9 @@ class Head(nn.Module):
     def best(
         self, x_SD: Tensor, histories: Histories, own_rows: Tensor, items: de.Table
     ) -> tuple[Tensor, Tensor]:
-        """The best keys after each history, and their logits. Collective over the table's ranks.
+        """Returns each history's top keys and their logits. Collective over the table's ranks.
 
-        Ties go to the lower key, and a place that no key fills has the logit `-inf`.
+        Ties go to the lower key, and a list that is too short is padded with the logit `-inf`.
         """
         k, seen = self.config.top_k, histories.seen
         query_SD, own_logits = self._predict(x_SD, histories, own_rows)
@@ -137,7 +139,7 @@ class Head(nn.Module):
     def _predict(
         self, x_SD: Tensor, histories: Histories, own_rows: Tensor
     ) -> tuple[Tensor, Iterator[Tensor]]:
-        """The queries, with the temperature in them, and each history's logits LU."""
+        """Returns the queries, divided by the temperature, and each history's logits LU."""
         state_SD = normalize(x_SD)
         if self.query is None:
             query_SD = F.normalize(x_SD.float())

@@ -1,4 +1,4 @@
-"""How well lists of recommended items match the baskets that followed."""
+"""Ranking metrics, which compare recommended items with the basket that followed."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from megatron_dynemb.recipes.arrays import Ints
 
 
 def measure(recommended: Sequence[Ints], targets: Sequence[Ints], k: int) -> dict[str, float]:
-    """Means over users, each with a list of up to `k` items and a target basket.
+    """Returns hit rate, recall, NDCG and MRR at `k`, averaged over users.
 
     Recall is the share of a basket that was recommended, so it cannot reach 1 for a basket longer
     than the list. NDCG's ideal list is cut at `k`, so it can. MRR takes the first hit, if any.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import megatron_dynemb as de
 from megatron_dynemb.recipes.hstu.batches import Histories, Negatives
 from megatron_dynemb.recipes.hstu.config import HSTUConfig
-from megatron_dynemb.recipes.hstu.encoder import AllHeads, Gaps, HSTUBlock, dropout
+from megatron_dynemb.recipes.hstu.encoder import Gaps, HSTUBlock, NoTensorParallel, dropout
 from megatron_dynemb.recipes.hstu.head import Head
 from megatron_dynemb.recipes.hstu.tokens import Tokens
 from megatron_dynemb.recipes.run.recipe import Place
@@ -21,7 +21,7 @@ from megatron_dynemb.recipes.run.settings import TrainConfig
 class Retriever(nn.Module):
     """A basket's items are one token, so no item can be predicted from another of its basket.
 
-    Every stage draws all weights and keeps its own, so a seed gives one model in any layout.
+    Every stage initializes all weights and keeps its own, so the model is the same in any layout.
     """
 
     def __init__(
@@ -30,7 +30,7 @@ class Retriever(nn.Module):
         training: TrainConfig,
         tokens: Tokens,
         place: Place = Place(),  # noqa: B008 - frozen
-        split: AllHeads = AllHeads(),  # noqa: B008 - stateless
+        split: NoTensorParallel = NoTensorParallel(),  # noqa: B008 - stateless
     ) -> None:
         super().__init__()
         self.config, self.place = config, place
@@ -77,7 +77,7 @@ class Retriever(nn.Module):
 
     @property
     def item_table(self) -> de.Table:
-        """On the last stage."""
+        """The table that negatives are drawn from. Only the last stage may ask for it."""
         assert self.lookup is not None
         return self.lookup["own"].table
 
@@ -95,21 +95,21 @@ class Retriever(nn.Module):
         for block in self.blocks.values():
             x_TD = block(x_TD, runs)
         if not self.place.is_last_stage:
-            return x_TD[:, None].clone()  # Megatron sends three dimensions, and no view.
+            return x_TD[:, None].clone()  # Megatron needs a 3-D tensor that is not a view.
         x_SD = x_TD.index_select(0, histories.order.outputs_S)
         if negatives is None:
             return self.head.best(x_SD, histories, rows["own"], self.item_table)
         return self.head.losses(x_SD, histories, negatives, rows)
 
     def _look_up(self, histories: Histories, negatives: Negatives | None) -> dict[str, Tensor]:
-        """All of the stage's features in one exchange."""
+        """Looks up all of the stage's features in one collective call."""
         if self.lookup is None:
             return {}
         features = {**histories.features, "own": histories.own.values}
         if negatives is not None:
             features["negatives"] = negatives.keys_BN
         features = {name: ids for name, ids in features.items() if name in self.lookup}
-        # Every input is an own item too. So an item counts once for each history that holds it.
+        # Every input item is also in "own", so LFU counts it once for each history that has it.
         return self.lookup(features, count={name: name not in _UNCOUNTED for name in features})
 
     def _embed(self, histories: Histories, rows: dict[str, Tensor]) -> Tensor:

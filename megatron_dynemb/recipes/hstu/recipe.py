@@ -18,7 +18,7 @@ from megatron_dynemb.recipes.run.recipe import Place, Predict, Scores, examples_
 from megatron_dynemb.recipes.run.settings import RecipeError, TrainConfig
 
 # Each microbatch of an evaluation reads the whole table, and without gradients it may be larger.
-_RANKED_PER_TRAINED = 8
+_EVAL_BATCH_FACTOR = 8
 _MICROBATCHES_AT_ONCE = 8
 
 
@@ -32,8 +32,8 @@ class Retrieval:
         split = self._data.baskets.split(validate=training.validate)
         self._split = split.without_seen() if config.exclude_seen else split
         self._lengths = np.diff(split.history.user_offsets)
-        self._learners = np.flatnonzero(self._lengths > 1)
-        self.examples = len(self._learners)
+        self._trainable_users = np.flatnonzero(self._lengths > 1)
+        self.examples = len(self._trainable_users)
         self._collator = Collator(
             baskets=split.history, catalog=self._data.catalog, tokens=self._data.tokens(config)
         )
@@ -50,21 +50,23 @@ class Retrieval:
         arguments = self.config, self.training, self._collator.tokens, place
         if place.megatron is None or place.megatron.tensor_model_parallel_size == 1:
             return Retriever(*arguments)
-        from megatron_dynemb.recipes.hstu.tensor_parallel import SomeHeads  # It imports Megatron.
+        from megatron_dynemb.recipes.hstu.tensor_parallel import (
+            TensorParallel,
+        )  # It imports Megatron.
 
-        return Retriever(*arguments, SomeHeads(place.megatron))
+        return Retriever(*arguments, TensorParallel(place.megatron))
 
     def microbatches(
         self, model: Retriever, place: Place, step: int
     ) -> list[tuple[Histories, Negatives | None]]:
-        """Every rank draws the whole step and keeps its share, so no layout changes the step.
+        """Samples the global batch and keeps this rank's part, so the layout cannot change it.
 
         Collective over the ranks of the last stage, which draw the negatives.
         """
         config, size, seed = self.config, self.training.batch_size, self.training.seed
         drawn = examples_of_step(step, examples=self.examples, batch_size=size, seed=seed)
-        # Like lengths go together: attention batches them, and ranks wait less for each other.
-        users = self._by_length(self._learners[drawn])
+        # Sorting by length lets attention batch equal lengths, and balances the ranks.
+        users = self._by_length(self._trainable_users[drawn])
         rng = np.random.default_rng([seed, step, 1])
         starts = rng.integers((self._lengths[users] - config.max_length).clip(min=1))
         windows = [
@@ -97,9 +99,9 @@ class Retrieval:
         return measured, {"HSTU": own, **self._baseline_scores}
 
     def recommend(self, predict: Predict, place: Place) -> list[Ints]:
-        """The best items for each user of the split, on every rank."""
+        """Returns the best items for each user of the split, on every rank."""
         config, users = self.config, self._by_length(self._split.users)
-        at_once = _RANKED_PER_TRAINED * self.training.batch_size / place.microbatches
+        at_once = _EVAL_BATCH_FACTOR * self.training.batch_size / place.microbatches
         count = math.ceil(len(users) / at_once)  # All ranks need equally many microbatches.
         shares = np.array_split(users, count * place.data_ranks)
         shares = [share if len(share) else users[:1] for share in shares]

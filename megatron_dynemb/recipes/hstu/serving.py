@@ -25,7 +25,7 @@ class Recommendation:
 
 
 class Recommender:
-    """`changes` replaces `top_k` or `exclude_seen` of the run's settings."""
+    """Loads a finished run. `changes` may override its `top_k` and `exclude_seen`."""
 
     def __init__(self, folder: RunFolder, **changes: Any) -> None:
         run, dense = folder.read_config({HSTUConfig.model: HSTUConfig}), folder.export / "dense.pt"
@@ -50,7 +50,7 @@ class Recommender:
 
     @torch.no_grad()
     def recommend(self, user: str) -> list[Recommendation]:
-        """The best items after all of the user's events, held-out ones included."""
+        """Returns the best items after all of the user's events, held-out ones included."""
         config, collator = self._config, self._collator
         try:
             users = np.array([collator.baskets.user_number(collator.catalog.user_key(user))])

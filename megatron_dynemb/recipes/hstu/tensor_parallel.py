@@ -1,4 +1,4 @@
-"""Cuts an HSTU block between its heads, with Megatron's layers and collectives.
+"""Splits an HSTU block's heads over tensor-parallel ranks, with Megatron's parallel layers.
 
 Shapes: T tokens, W this rank's part of the width.
 """
@@ -9,27 +9,27 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor, nn
 
-from megatron_dynemb.recipes.hstu.encoder import EPSILON, AllHeads, dropout_mask
+from megatron_dynemb.recipes.hstu.encoder import EPSILON, NoTensorParallel, dropout_mask
 
 
-class SomeHeads(AllHeads):
-    """Every rank draws the whole of each weight and mask, so the cut changes only rounding."""
+class TensorParallel(NoTensorParallel):
+    """Each rank draws full weights and dropout masks, then shards them, as if on one rank."""
 
     def __init__(self, config: Any) -> None:
         self._config = config
         self._group = parallel_state.get_tensor_model_parallel_group()
 
-    def cut_outputs(self, layer: nn.Linear) -> nn.Module:
+    def column_parallel(self, layer: nn.Linear) -> nn.Module:
         return _ColumnParallel(layer.in_features, layer.out_features, **self._options(layer))
 
-    def cut_inputs(self, layer: nn.Linear) -> nn.Module:
+    def row_parallel(self, layer: nn.Linear) -> nn.Module:
         options = self._options(layer) | {"input_is_parallel": True}
         cut = _RowParallel(layer.in_features, layer.out_features, **options)
         cut.bias.data.copy_(layer.bias)
         return cut
 
-    def shared(self, weights: Tensor) -> Tensor:
-        """All heads use them, so backward sums their gradient over the tensor-parallel group."""
+    def replicated(self, weights: Tensor) -> Tensor:
+        """Marks weights that all heads use. Backward all-reduces over the tensor-parallel group."""
         return tensor_parallel.copy_to_tensor_model_parallel_region(weights, self._group)
 
     def normalize(self, x_TW: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ class SomeHeads(AllHeads):
 
     def _mean(self, x_TW: Tensor) -> Tensor:
         part_T1 = x_TW.mean(1, keepdim=True) / self._group.size()
-        return self.shared(
+        return self.replicated(
             tensor_parallel.reduce_from_tensor_model_parallel_region(part_T1, self._group)
         )
 

@@ -1,4 +1,4 @@
-"""Which tokens stand for a history, and in what order.
+"""Lays out a history as a sequence of tokens.
 
 Shapes: S baskets of all histories, T their tokens.
 """
@@ -14,11 +14,11 @@ from megatron_dynemb.recipes.arrays import Ints, offsets_of
 
 @dataclass(frozen=True, kw_only=True)
 class TokenOrder:
-    """Histories end to end, of `lengths` tokens each."""
+    """The layout of packed histories, which have `lengths` tokens each."""
 
     lengths: list[int]
     sources_T: Tensor
-    """Each token's place among all baskets, followed by all their actions, and then all users."""
+    """Each token's row in the concatenated embeddings of all baskets, actions and users."""
     positions_T: Tensor
     seconds_T: Tensor
     outputs_S: Tensor
@@ -40,7 +40,7 @@ class Tokens:
         return self.user + (1 + self.actions) * baskets
 
     def order(self, lengths_B: Ints, seconds_S: Ints) -> TokenOrder:
-        """For histories of these numbers of baskets, none of them 0."""
+        """Lays out histories that have `lengths_B` baskets each, at least one."""
         stride, baskets = 1 + self.actions, len(seconds_S)
         tokens_B = self.user + stride * lengths_B
         histories_T = np.repeat(np.arange(len(lengths_B)), tokens_B)

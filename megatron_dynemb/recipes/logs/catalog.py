@@ -1,4 +1,4 @@
-"""The ids behind a log's keys, and what is known of its items."""
+"""Maps a log's table keys back to ids, and its items to their names and categories."""
 
 import os
 from dataclasses import dataclass
@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike
 
 from megatron_dynemb.nn.hashing import HASH_VERSION, hash_keys
 from megatron_dynemb.recipes.arrays import Ints, offsets_of
-from megatron_dynemb.recipes.logs.errors import LogError, shown
+from megatron_dynemb.recipes.logs.errors import LogError, excerpt
 
 _KINDS = ("user", "item", "action", "category")
-_STAMP = {b"dynemb_catalog": b"1", b"hash_version": str(HASH_VERSION).encode()}
+_METADATA = {b"dynemb_catalog": b"1", b"hash_version": str(HASH_VERSION).encode()}
 _SCHEMA = pa.schema(
     {
         "kind": pa.string(),
@@ -24,7 +24,7 @@ _SCHEMA = pa.schema(
         "name": pa.large_string(),
         "categories": pa.large_list(pa.int64()),
     },
-    metadata=_STAMP,
+    metadata=_METADATA,
 )
 
 
@@ -40,7 +40,7 @@ class IdMap:
         return cls(np.zeros(0, dtype=np.int64), pa.array([], pa.large_string()))
 
     def rows(self, keys: Ints) -> Ints:
-        """The position of each key, or -1."""
+        """Returns each key's index in `self.keys`, or -1 if it is not there."""
         if not len(self.keys):
             return np.full(len(keys), -1)
         rows = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
@@ -49,7 +49,7 @@ class IdMap:
 
 @dataclass(frozen=True, kw_only=True)
 class Catalog:
-    """Turns keys into ids and back. A run saves it, and so needs the log no more.
+    """Turns keys into ids and back. A run saves it, so that serving does not need the log.
 
     `names` and `item_categories` have an entry for each of `items.keys`. An unknown name is null.
     """
@@ -62,7 +62,7 @@ class Catalog:
     item_categories: pa.LargeListArray
 
     def user_key(self, text: str) -> int:
-        """The key of a user's id as someone typed it. Raises `LogError` if the log had none."""
+        """Returns the key of a user's id. Raises `LogError` if the log has no such user."""
         return _known_key(self.users, "user", text)
 
     def item_key(self, text: str) -> int:
@@ -78,7 +78,7 @@ class Catalog:
         return self.names.take(_known_rows(self.items, "item", keys)).to_pylist()
 
     def categories_of(self, keys: ArrayLike) -> tuple[Ints, Ints]:
-        """The items' category keys, one item after another, and their `len(keys) + 1` offsets."""
+        """Returns the items' category keys, concatenated, and their `len(keys) + 1` offsets."""
         bags = self.item_categories.take(_known_rows(self.items, "item", keys))
         return np.array(bags.flatten()), offsets_of(np.array(bags.value_lengths()))
 
@@ -103,7 +103,7 @@ class Catalog:
                 table = file.read()
         except (OSError, pa.ArrowException) as error:
             raise LogError(f"{path}: cannot read the catalog: {error}") from error
-        if not _STAMP.items() <= (table.schema.metadata or {}).items():
+        if not _METADATA.items() <= (table.schema.metadata or {}).items():
             raise LogError(f"{path}: this is not a catalog, or a newer release wrote it")
         parts = [table.filter(pc.equal(table["kind"], kind)) for kind in _KINDS]
         users, items, actions, categories = (
@@ -123,8 +123,8 @@ def _known_key(known: IdMap, kind: str, text: str) -> int:
     keys = hash_keys([text.strip()]).numpy()
     row = known.rows(keys)[0]
     if row < 0 or known.ids[row].as_py() != text.strip():
-        examples = ", ".join(map(shown, known.ids[:3].to_pylist()))
-        raise LogError(f"the log has no {kind} {shown(text)}. Its {kind}s include {examples}")
+        examples = ", ".join(map(excerpt, known.ids[:3].to_pylist()))
+        raise LogError(f"the log has no {kind} {excerpt(text)}. Its {kind}s include {examples}")
     return int(keys[0])
 
 

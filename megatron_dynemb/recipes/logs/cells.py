@@ -1,4 +1,4 @@
-"""Cells as text: decoding them, and the spellings of nothing and of numbers."""
+"""Converts cells of any type to text, and recognizes missing values and scientific notation."""
 
 from decimal import Decimal
 
@@ -11,7 +11,7 @@ SCIENTIFIC = r"-?[0-9](?:[.,][0-9]+)?[eE]\+[0-9]{1,2}"
 
 
 def decode(raw: bytes) -> str:
-    """UTF-8, or else the Latin-1 of MovieLens 1M and of Windows."""
+    """Decodes UTF-8, or else Windows-1252, which MovieLens 1M and Excel's CSV files use."""
     try:
         return raw.decode()
     except UnicodeDecodeError:
@@ -19,7 +19,7 @@ def decode(raw: bytes) -> str:
 
 
 def trimmed(cells: pa.Array) -> pa.Array:
-    """Any flat column as text with no space around it."""
+    """Converts a column of any scalar type to text, with no space around it."""
     if pa.types.is_floating(cells.type):
         # Arrow would drop the ".0" that marks a number as having been a float.
         distinct = cells.dictionary_encode()
@@ -33,22 +33,22 @@ def trimmed(cells: pa.Array) -> pa.Array:
 
 
 def text_of(cells: pa.Array) -> pa.Array:
-    """`trimmed`, with "" for every spelling of a missing value."""
+    """Does what `trimmed` does, and replaces every missing value by ""."""
     text = trimmed(cells)
     return pc.if_else(pc.is_in(text, pa.array(MISSING)), "", text).fill_null("")
 
 
-def matching(text: pa.Array, pattern: str) -> pa.BooleanArray:
+def full_match(text: pa.Array, pattern: str) -> pa.BooleanArray:
     return pc.match_substring_regex(text, f"^(?:{pattern})$")
 
 
-def first(cells: pa.Array, where: object) -> str:
-    """The first cell that a mask selects, as `text_of` spells it."""
+def first_where(cells: pa.Array, where: object) -> str:
+    """Returns the text of the first cell that a mask selects."""
     return text_of(cells.filter(where)[:1])[0].as_py()
 
 
-def written_out(scientific: str) -> str | None:
-    """The digits of a number like 1e+05, or None if some may have been rounded away.
+def expand_scientific(scientific: str) -> str | None:
+    """Turns 1e+05 into 100000. Returns None if digits may have been rounded away.
 
     R writes round numbers this way, and loses nothing. Spreadsheets do so from 12 digits on, and
     keep about 6.

@@ -1,18 +1,18 @@
-"""Which column of a file plays which role."""
+"""Finds the column for each role. A role is what a column means: user, item, time and so on."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from megatron_dynemb.recipes.logs.errors import LogError, shown
+from megatron_dynemb.recipes.logs.errors import LogError, excerpt
 
 DATE_ORDERS = ("dmy", "mdy", "ymd")
 TIME_UNITS = ("days", "s", "ms", "us", "ns")
 EVENT_ROLES = ("user", "item", "time")
 ITEM_ROLES = ("category", "name")
 
-# For each role, groups of names from the surest down, as `plain` spells them.
-_USUAL = {
+# For each role, groups of names in order of preference, as `normalize_name` writes them.
+_USUAL_NAMES = {
     "user": (
         "userid uid customerid visitorid householdid householdkey reviewerid memberid clientid "
         "accountid shopperid buyerid custid",
@@ -68,7 +68,7 @@ class Columns:
             raise LogError("events cannot both stand alone and have a basket column: choose one")
 
     def wanted(self, *roles: str) -> dict[str, str | int | None]:
-        """The roles that are not turned off. Digits are positions, as a command line gives text."""
+        """Returns the column of each role that is not turned off. Text like "3" is a position."""
         wanted = {}
         for role in roles:
             column = getattr(self, role)
@@ -80,18 +80,18 @@ class Columns:
 
 
 @dataclass(frozen=True)
-class Request:
-    """The roles to look for in one file, of which it must have those in `required`."""
+class ColumnRequest:
+    """The roles to look for in one file. A file that lacks a `required` one is refused."""
 
     wanted: dict[str, str | int | None]
     required: tuple[str, ...]
 
     def match(self, header: Sequence[str]) -> dict[str, int]:
-        """The index of each role's column."""
-        found = self._given(header)
+        """Returns the index of each role's column, or raises `LogError`."""
+        found = self._match_given(header)
         for role in self.wanted:
             if self.wanted[role] is None:
-                found |= self._usual(role, header, taken=set(found.values()))
+                found |= self._match_usual_names(role, header, taken=set(found.values()))
         for role in self.required:
             if role not in found:
                 given = self.wanted[role]
@@ -101,48 +101,54 @@ class Request:
                     f"Give the {role} column's name, or its position from 1"
                 )
         # A column called "time" beside one called "date" may hold only the time of day.
-        names = [plain(name) for name in header]
+        names = [normalize_name(name) for name in header]
         if "time" in found and names[found["time"]] == "time" and "date" in names:
             found["date"] = names.index("date")
         return found
 
-    def _given(self, header: Sequence[str]) -> dict[str, int]:
+    def _match_given(self, header: Sequence[str]) -> dict[str, int]:
         found: dict[str, int] = {}
         for role, column in self.wanted.items():
             if isinstance(column, int):
                 indices = [column - 1] if 1 <= column <= len(header) else []
             elif column:
                 indices = [i for i, name in enumerate(header) if name == column] or [
-                    i for i, name in enumerate(header) if plain(name) == plain(column) != ""
+                    i
+                    for i, name in enumerate(header)
+                    if normalize_name(name) == normalize_name(column) != ""
                 ]
             else:
                 continue
-            found |= _only(role, indices, header)
+            found |= _at_most_one(role, indices, header)
         events = [found[role] for role in EVENT_ROLES if role in found]
         if len(set(events)) < len(events):
             raise LogError("the user, the item and the time must be three different columns")
         return found
 
-    def _usual(self, role: str, header: Sequence[str], taken: set[int]) -> dict[str, int]:
-        for group in _USUAL.get(role, ()):
+    def _match_usual_names(
+        self, role: str, header: Sequence[str], taken: set[int]
+    ) -> dict[str, int]:
+        for group in _USUAL_NAMES.get(role, ()):
             names = group.split()
-            indices = [i for i, n in enumerate(header) if plain(n) in names and i not in taken]
+            indices = [
+                i for i, n in enumerate(header) if normalize_name(n) in names and i not in taken
+            ]
             if indices:
-                return _only(role, indices, header)
+                return _at_most_one(role, indices, header)
         return {}
 
 
-def plain(name: str) -> str:
-    """A name without case, spaces, punctuation or RecBole's type."""
+def normalize_name(name: str) -> str:
+    """Lowercases a column's name, and drops spaces, punctuation and RecBole's type suffix."""
     return re.sub(r":(token|float)(_seq)?$|[\W_]", "", name.strip().casefold())
 
 
-def _only(role: str, indices: list[int], header: Sequence[str]) -> dict[str, int]:
+def _at_most_one(role: str, indices: list[int], header: Sequence[str]) -> dict[str, int]:
     if len(indices) > 1:
-        choices = " or ".join(f"{shown(header[i])} (column {i + 1})" for i in indices)
+        choices = " or ".join(f"{excerpt(header[i])} (column {i + 1})" for i in indices)
         raise LogError(f"the {role} could be {choices}. Give the {role} column's name or position")
     return {role: indices[0]} if indices else {}
 
 
 def _listed(header: Sequence[str]) -> str:
-    return ", ".join(map(shown, header[:30])) + (", ..." if len(header) > 30 else "")
+    return ", ".join(map(excerpt, header[:30])) + (", ..." if len(header) > 30 else "")

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from megatron_dynemb.recipes.arrays import Ints
-from megatron_dynemb.recipes.logs.cells import first
+from megatron_dynemb.recipes.logs.cells import first_where
 from megatron_dynemb.recipes.logs.columns import DATE_ORDERS
-from megatron_dynemb.recipes.logs.errors import BadValue, shown
+from megatron_dynemb.recipes.logs.errors import BadValue, excerpt
 
 SECOND = 10**6
 DAY = 86_400 * SECOND
@@ -74,7 +74,7 @@ class DateColumn:
     def finish(self) -> Ints:
         """Returns microseconds since 1970, or raises `BadValue` if the column is ambiguous."""
         if len(self._example_of) > 1 and any(day.offset for day, _ in self._days):
-            problem = f"has no time zone, unlike {shown(self._example_of['zone'])}. Give all one"
+            problem = f"has no time zone, unlike {excerpt(self._example_of['zone'])}. Give all one"
             raise BadValue("time", self._example_of["local"], problem)
         order = self._infer_order()
         midnights = np.array([day.days[order] * DAY for day, _ in self._days])
@@ -91,7 +91,7 @@ class DateColumn:
         hours, minutes, seconds = (_digits(pc.utf8_lpad(parts.field(f), 1, "0")) for f in "hms")
         bad = (hours > np.where(am_pm != "", 12, 23)) | (minutes > 59) | (seconds > 60)
         if bad.any():
-            raise BadValue("time", first(text, bad), _NOT_A_TIME)
+            raise BadValue("time", first_where(text, bad), _NOT_A_TIME)
         hours = np.where(am_pm != "", hours % 12 + 12 * (am_pm == "p"), hours)
         micros = (hours * 3600 + minutes * 60 + seconds - offset) * SECOND
         micros += _digits(pc.utf8_rpad(parts.field("us"), 6, "0"))
@@ -129,7 +129,7 @@ class DateColumn:
         for day, example in self._days:
             left = [order for order in orders if order in day.days]
             if not left:
-                problem = f"has its day and month in another order than {shown(deciding_cell)}"
+                problem = f"has its day and month in another order than {excerpt(deciding_cell)}"
                 raise BadValue("time", example, problem)
             if left != orders:
                 orders, deciding_cell = left, example

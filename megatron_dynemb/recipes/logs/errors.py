@@ -1,4 +1,4 @@
-"""What goes wrong with a log."""
+"""The log reader's exceptions."""
 
 
 class LogError(ValueError):
@@ -6,9 +6,9 @@ class LogError(ValueError):
 
 
 class BadValue(Exception):
-    """A cell that cannot be read. `read_log` searches for its line, and raises a `LogError`.
+    """A cell cannot be read. `read_log` searches for its line, and raises a `LogError`.
 
-    Searching on failure spares every step from carrying line numbers for millions of rows.
+    The search runs only on failure, so no step has to carry line numbers for millions of rows.
     """
 
     def __init__(self, role: str, text: str, problem: str) -> None:
@@ -16,6 +16,6 @@ class BadValue(Exception):
         self.role, self.text, self.problem = role, text, problem
 
 
-def shown(text: str) -> str:
-    """Text from a file, quoted and short enough for a message."""
+def excerpt(text: str) -> str:
+    """Quotes text from a file, and shortens it for a message."""
     return repr(text if len(text) <= 60 else text[:57] + "...")

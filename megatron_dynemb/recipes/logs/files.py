@@ -1,4 +1,4 @@
-"""Which files make up a log, and which one describes its items."""
+"""Finds a log's files and its item file, and opens each with the reader for its format."""
 
 import contextlib
 import re
@@ -7,26 +7,26 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from megatron_dynemb.recipes.logs.columns import Request
+from megatron_dynemb.recipes.logs.columns import ColumnRequest
 from megatron_dynemb.recipes.logs.errors import LogError
 from megatron_dynemb.recipes.logs.parquet_file import ParquetFile
 from megatron_dynemb.recipes.logs.text_file import TextFile
 
 File = TextFile | ParquetFile
 
-# Any other file in a folder is read or refused, so that no events go missing in silence.
+# Any other file in a folder is read or refused, so that no events are silently lost.
 _NOT_DATA = re.compile(
     r"[._].*|~\$.*|(readme|licen[cs]e|notice|changelog|checksums?)(\.\w+)?|thumbs\.db|desktop\.ini"
     r"|(.*[._-])?(manifest|metadata|schema)(\.json)?"
     r"|.*\.(md|rst|pdf|html|crc|md5|sha\d+|ya?ml|py|sh|sql|ipynb|png|jpg)",
     re.IGNORECASE,
 )
-_PACKED = r"(\.gz|\.bz2|\.zst)?"
+_COMPRESSED = r"(\.gz|\.bz2|\.zst)?"
 # The events of MovieLens and RecBole, and the name of the file beside them that has the items.
 _ITEM_FILES = {
-    rf"ratings\.(dat|csv){_PACKED}": r"movies.\1",
-    rf"(u)\.data{_PACKED}": r"\1.item",
-    rf"(.*?)(\.(?:train|valid|test|part\d+))?\.inter{_PACKED}": r"\1.item",
+    rf"ratings\.(dat|csv){_COMPRESSED}": r"movies.\1",
+    rf"(u)\.data{_COMPRESSED}": r"\1.item",
+    rf"(.*?)(\.(?:train|valid|test|part\d+))?\.inter{_COMPRESSED}": r"\1.item",
 }
 _IMPLIED_HEADERS = {
     "u.data": ["user", "item", "rating", "timestamp"],
@@ -36,12 +36,12 @@ _IMPLIED_HEADERS = {
 
 
 def log_files(path: Path) -> list[Path]:
-    """The file itself, or a folder's data files with part-9 before part-10."""
+    """Returns the file itself, or a folder's data files with part-9 before part-10."""
     if not path.exists():
         raise LogError(f"{path}: there is no such file or folder")
     if not path.is_dir():
         return [path]
-    with naming(path):
+    with errors_with_path(path):
         files = list(_walk(path))
     # MovieLens and RecBole keep users, items and tags beside the events.
     known = [f for f in files if f.parent == path and (".inter" in f.suffixes or item_file(f))]
@@ -51,6 +51,7 @@ def log_files(path: Path) -> list[Path]:
 
 
 def item_file(events: Path) -> Path | None:
+    """Finds the item file that MovieLens or RecBole keeps beside this file of events."""
     for pattern, template in _ITEM_FILES.items():
         if match := re.fullmatch(pattern, events.name):
             for packed in ("", ".gz", ".bz2", ".zst"):
@@ -59,19 +60,21 @@ def item_file(events: Path) -> Path | None:
     return None
 
 
-def open_file(path: Path, request: Request) -> File:
-    with naming(path):
+def open_file(path: Path, request: ColumnRequest) -> File:
+    with errors_with_path(path):
         if path.exists() and not path.is_file():
             raise LogError("this is not a regular file. Save its contents to one")
         with path.open("rb") as file:
             if file.read(4) == b"PAR1":
                 return ParquetFile(path, request)
-        return TextFile(path, request, _IMPLIED_HEADERS.get(re.sub(f"{_PACKED}$", "", path.name)))
+        return TextFile(
+            path, request, _IMPLIED_HEADERS.get(re.sub(f"{_COMPRESSED}$", "", path.name))
+        )
 
 
 @contextlib.contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """Make what goes wrong with a file a `LogError` that starts with its path."""
+def errors_with_path(path: Path) -> Iterator[None]:
+    """Turns any error in reading a file into a `LogError` that starts with its path."""
     try:
         yield
     except LogError as error:
@@ -84,10 +87,10 @@ def naming(path: Path) -> Iterator[None]:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    for path in sorted(folder.iterdir(), key=_natural):
+    for path in sorted(folder.iterdir(), key=_natural_sort_key):
         if not _NOT_DATA.fullmatch(path.name):
             yield from _walk(path) if path.is_dir() else [path]
 
 
-def _natural(path: Path) -> tuple[str, str]:
+def _natural_sort_key(path: Path) -> tuple[str, str]:
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), path.name), path.name

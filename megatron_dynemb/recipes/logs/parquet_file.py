@@ -1,4 +1,4 @@
-"""Streams the columns of a Parquet file."""
+"""Reads a Parquet file in batches."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,16 +9,16 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from megatron_dynemb.recipes.logs.cells import text_of
-from megatron_dynemb.recipes.logs.columns import Request
+from megatron_dynemb.recipes.logs.columns import ColumnRequest
 from megatron_dynemb.recipes.logs.errors import LogError
 
 _ROWS = 1 << 16
 
 
 class ParquetFile:
-    """`header` names the columns, and `roles` holds the index of each that is read."""
+    """`header` has the columns' names, and `roles` maps each role to the index of its column."""
 
-    def __init__(self, path: Path, request: Request) -> None:
+    def __init__(self, path: Path, request: ColumnRequest) -> None:
         self.path = path
         stored = pq.read_schema(path).names
         # Spark and Hive move a column into the names of folders, as in date=2024-01-31/.
@@ -28,7 +28,7 @@ class ParquetFile:
         self.roles = request.match(self.header)
 
     def batches(self) -> Iterator[dict[str, pa.Array]]:
-        """The text of each role, except that times keep their type."""
+        """Yields the text of each role. Times that are numbers or timestamps keep their type."""
         names = {role: self.header[index] for role, index in self.roles.items()}
         stored = sorted(set(names.values()) - set(self._constants))
         with pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
@@ -40,7 +40,7 @@ class ParquetFile:
                     for role, name in names.items()
                 }
 
-    def place(self, row: int) -> str:
+    def location(self, row: int) -> str:
         return f"row {row + 1}"
 
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from megatron_dynemb.recipes.arrays import Ints, offsets_of
 from megatron_dynemb.recipes.logs.catalog import Catalog, IdMap
-from megatron_dynemb.recipes.logs.columns import EVENT_ROLES, ITEM_ROLES, Columns, Request
+from megatron_dynemb.recipes.logs.columns import EVENT_ROLES, ITEM_ROLES, ColumnRequest, Columns
 from megatron_dynemb.recipes.logs.errors import LogError
 from megatron_dynemb.recipes.logs.files import File, item_file, log_files, open_file
 from megatron_dynemb.recipes.logs.ids import Codes, TextColumn, keys_of
@@ -78,7 +78,7 @@ def read_log(
 
     keys: dict[str, Ints] = {}
     id_maps = {"action": IdMap.empty()}
-    with scan.locating():
+    with scan.errors_with_location():
         _release_memory()
         two_times = columns.time is None and any("date" in file.roles for file in files)
         micros = scan.times.finish(beside_dates=two_times)
@@ -128,12 +128,12 @@ def _release_memory() -> None:
     pa.system_memory_pool().release_unused()
 
 
-def _event_request(columns: Columns, *, with_item_file: bool) -> Request:
+def _event_request(columns: Columns, *, with_item_file: bool) -> ColumnRequest:
     """Requires each column that the user named, except those that the item file may have."""
     wanted = columns.wanted(*EVENT_ROLES, "action", "basket", *ITEM_ROLES)
     elsewhere = [r for r in ITEM_ROLES if with_item_file and isinstance(wanted.get(r), str)]
     required = (r for r in wanted if r in EVENT_ROLES or wanted[r] is not None)
-    return Request(wanted, tuple(role for role in required if role not in elsewhere))
+    return ColumnRequest(wanted, tuple(role for role in required if role not in elsewhere))
 
 
 class _ItemAttributes:
@@ -180,7 +180,7 @@ class _ItemAttributes:
         )
         if not scan.rows:
             return False
-        with scan.locating():
+        with scan.errors_with_location():
             distinct, codes = scan.text.pop("item").finish()
             return self.update(scan, keys_of("item", distinct)[0], codes)
 
@@ -189,8 +189,8 @@ def _open_item_file(path: Path, item_column: str, wanted: dict[str, str | None])
     """Looks for the item column under its name in the log, and then under the usual names."""
     required = ("item", *(role for role, column in wanted.items() if column))
     with contextlib.suppress(LogError):
-        return open_file(path, Request({"item": item_column, **wanted}, required))
-    return open_file(path, Request({"item": None, **wanted}, required))
+        return open_file(path, ColumnRequest({"item": item_column, **wanted}, required))
+    return open_file(path, ColumnRequest({"item": None, **wanted}, required))
 
 
 def _first_text_per_item(

@@ -1,4 +1,4 @@
-"""One pass over files, into a column for each role."""
+"""Reads a log's files once, and collects one column for each role."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,46 +9,48 @@ import pyarrow.compute as pc
 from megatron_dynemb.recipes.arrays import Ints
 from megatron_dynemb.recipes.logs.cells import text_of
 from megatron_dynemb.recipes.logs.columns import EVENT_ROLES, Columns
-from megatron_dynemb.recipes.logs.errors import BadValue, LogError, shown
-from megatron_dynemb.recipes.logs.files import File, naming
+from megatron_dynemb.recipes.logs.errors import BadValue, LogError, excerpt
+from megatron_dynemb.recipes.logs.files import File, errors_with_path
 from megatron_dynemb.recipes.logs.ids import TextColumn, basket_keys
 from megatron_dynemb.recipes.logs.times import TimeColumn, with_dates
 
 
 class Scan:
-    """Holds every role that any of the files has. Those without it add empty cells."""
+    """The constructor reads the files. A file that lacks an optional role adds empty cells."""
 
     def __init__(self, files: list[File], columns: Columns) -> None:
         self.rows = self.dropped = 0
-        self.names = {role: _name(file, role) for file in reversed(files) for role in file.roles}
+        self.names = {
+            role: _column_name(file, role) for file in reversed(files) for role in file.roles
+        }
         self.names.pop("date", None)
         self.text = {role: TextColumn() for role in self.names if role not in ("time", "basket")}
         self.baskets: list[Ints] = []
         self.times = TimeColumn(columns)
         self._files, self._drop_missing = files, columns.drop_missing
         for file in files:
-            with self.locating([file]), naming(file.path):
+            with self.errors_with_location([file]), errors_with_path(file.path):
                 for batch in _batches(file):
-                    self._add(self._complete(batch))
+                    self._add(self._handle_missing(batch))
 
     @contextlib.contextmanager
-    def locating(self, files: list[File] | None = None) -> Iterator[None]:
-        """Turn a `BadValue` into a `LogError` with the first line that holds the value."""
+    def errors_with_location(self, files: list[File] | None = None) -> Iterator[None]:
+        """Turns a `BadValue` into a `LogError` with the first line that holds the value."""
         try:
             yield
         except BadValue as bad:
             files = [file for file in files or self._files if bad.role in file.roles]
-            value = shown(bad.text) if bad.text else f"the {bad.role}"
+            value = excerpt(bad.text) if bad.text else f"the {bad.role}"
             for file in files:
-                if (row := _find(file, bad)) is not None:
-                    where = f"{file.path}, {file.place(row)}"
+                if (row := _find_row(file, bad)) is not None:
+                    where = f"{file.path}, {file.location(row)}"
                     break
             else:  # one of several categories in a cell
                 file, where = files[0], str(files[0].path)
-            column = _name(file, bad.role)
+            column = _column_name(file, bad.role)
             raise LogError(f"{where}, column {column!r}: {value} {bad.problem}") from None
 
-    def _complete(self, batch: dict[str, pa.Array]) -> dict[str, pa.Array]:
+    def _handle_missing(self, batch: dict[str, pa.Array]) -> dict[str, pa.Array]:
         for role in (*EVENT_ROLES, "basket"):
             if role not in batch:
                 continue
@@ -82,7 +84,7 @@ def _batches(file: File) -> Iterator[dict[str, pa.Array]]:
         yield batch
 
 
-def _find(file: File, bad: BadValue) -> int | None:
+def _find_row(file: File, bad: BadValue) -> int | None:
     start = 0
     for batch in _batches(file):
         row = pc.index(text_of(batch[bad.role]), bad.text).as_py()
@@ -92,5 +94,5 @@ def _find(file: File, bad: BadValue) -> int | None:
     return None
 
 
-def _name(file: File, role: str) -> str:
+def _column_name(file: File, role: str) -> str:
     return file.header[file.roles[role]] or str(file.roles[role] + 1)

@@ -20,7 +20,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from megatron_dynemb.recipes.logs.cells import MISSING, decode, text_of, trimmed
-from megatron_dynemb.recipes.logs.columns import Request
+from megatron_dynemb.recipes.logs.columns import ColumnRequest
 from megatron_dynemb.recipes.logs.errors import LogError
 
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}
@@ -48,7 +48,7 @@ class TextFile:
     `implied` is the header of a well-known file that has none, such as MovieLens's u.data.
     """
 
-    def __init__(self, path: Path, request: Request, implied: list[str] | None) -> None:
+    def __init__(self, path: Path, request: ColumnRequest, implied: list[str] | None) -> None:
         self.path = path
         with path.open("rb") as file:
             start = file.read(4)
@@ -85,7 +85,7 @@ class TextFile:
                 batch = {r: text.filter(pc.invert(skipped)) for r, text in batch.items()}
             yield batch
 
-    def place(self, row: int) -> str:
+    def location(self, row: int) -> str:
         """Returns the line of a row of `batches`, which is counted from 0."""
         role, name = self._header_marker()
         index = self.roles[role]
@@ -226,7 +226,7 @@ def _parse_rows(lines: Iterable[str], separator: str, *, strict: bool = False) -
 
 
 def _find_layout(
-    lines: list[tuple[int, str]], request: Request, implied: list[str] | None
+    lines: list[tuple[int, str]], request: ColumnRequest, implied: list[str] | None
 ) -> _Layout:
     """Finds the separator and the header from a file's first lines, given with their numbers."""
     # Each line is parsed alone, so that a quote in a title cannot swallow the header.
@@ -251,7 +251,7 @@ def _find_layout(
     return _layout_by_positions(separator, rows, request)
 
 
-def _layout_by_names(separator: str, rows: list[_Row], request: Request) -> _Layout | None:
+def _layout_by_names(separator: str, rows: list[_Row], request: ColumnRequest) -> _Layout | None:
     """Takes as the header the first row that names all the required columns."""
     for index, (number, cells) in enumerate(rows):
         if len(cells) < 2:  # a title such as "Product" is no header
@@ -272,7 +272,7 @@ def _layout_by_names(separator: str, rows: list[_Row], request: Request) -> _Lay
     return None
 
 
-def _layout_by_positions(separator: str, rows: list[_Row], request: Request) -> _Layout:
+def _layout_by_positions(separator: str, rows: list[_Row], request: ColumnRequest) -> _Layout:
     """Finds columns by position. The first row is a header if its time cell is a word."""
     # A spreadsheet pads its title to the width of the table.
     rows = [row for row in rows if sum(map(bool, row[1])) > 1] or rows

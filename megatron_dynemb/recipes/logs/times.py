@@ -5,10 +5,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from megatron_dynemb.recipes.arrays import Ints
-from megatron_dynemb.recipes.logs.cells import SCIENTIFIC, first, matching, text_of, written_out
+from megatron_dynemb.recipes.logs.cells import (
+    SCIENTIFIC,
+    expand_scientific,
+    first_where,
+    full_match,
+    text_of,
+)
 from megatron_dynemb.recipes.logs.columns import Columns
 from megatron_dynemb.recipes.logs.dates import DAY, SECOND, DateColumn
-from megatron_dynemb.recipes.logs.errors import BadValue, shown
+from megatron_dynemb.recipes.logs.errors import BadValue, excerpt
 
 _GROUPED = r"[0-9]{1,3}(?:[,.' \x{a0}\x{202f}][0-9]{3}){2,}"
 _NUMBER = rf"[-+]?[0-9]+(?:[.,][0-9]*)?|{SCIENTIFIC}|{_GROUPED}"
@@ -39,7 +45,7 @@ class TimeColumn:
         if pa.types.is_string(cells.type):
             is_number = np.array(pc.ascii_is_decimal(cells))  # much faster than the pattern
             if not is_number.all():
-                is_number = np.array(matching(cells, _NUMBER))
+                is_number = np.array(full_match(cells, _NUMBER))
         else:
             is_number = np.full(len(cells), not pa.types.is_timestamp(cells.type))
         self._is_number.append(is_number)
@@ -63,7 +69,7 @@ class TimeColumn:
 def with_dates(times: pa.Array, dates: pa.Array) -> pa.Array:
     """Prefixes the row's date to each time that is only a time of day."""
     text = text_of(times)
-    only_clock = matching(text, _TIME_OF_DAY)
+    only_clock = full_match(text, _TIME_OF_DAY)
     if not pc.any(only_clock).as_py():
         return times
     return pc.if_else(only_clock, pc.binary_join_element_wise(text_of(dates), text, " "), text)
@@ -82,11 +88,11 @@ class _NumberColumn:
         whole, fraction = _whole_and_fraction(cells)
         sizes = np.searchsorted(_SIZES, np.abs(whole), side="right")
         for size in np.flatnonzero(np.bincount(sizes)).tolist():
-            self._example_of_size.setdefault(size, first(cells, sizes == size))
+            self._example_of_size.setdefault(size, first_where(cells, sizes == size))
         units = [self._unit or unit for unit in _UNITS]
         nanos = np.array([_NANOS[unit] for unit in units])[sizes]
         if (huge := np.abs(whole * (nanos / 1000)) >= 2**62).any():
-            raise BadValue("time", first(cells, huge), "is too large for a time in its unit")
+            raise BadValue("time", first_where(cells, huge), "is too large for a time in its unit")
         micros = np.where(nanos > 1, whole * (nanos // 1000), whole // 1000)
         if fraction is not None:
             micros += np.rint(fraction * (nanos // 1000)).astype(np.int64)
@@ -117,7 +123,7 @@ class _NumberColumn:
             raise BadValue(
                 "time",
                 examples[high],
-                f"looks like {_UNITS[high]}, but {shown(examples[low])} like {_UNITS[low]}. "
+                f"looks like {_UNITS[high]}, but {excerpt(examples[low])} like {_UNITS[low]}. "
                 "Write all times in one unit, or give the time unit if they are",
             )
 
@@ -128,17 +134,17 @@ def _whole_and_fraction(cells: pa.Array) -> tuple[Ints, np.ndarray | None]:
         values = cells.to_numpy()
         exact = 2**24 if cells.type == pa.float32() else 2**63
         if (bad := ~(np.abs(values) < exact)).any():
-            raise BadValue("time", first(cells, bad), f"does not fit its type, {cells.type}")
+            raise BadValue("time", first_where(cells, bad), f"does not fit its type, {cells.type}")
         return np.trunc(values).astype(np.int64), np.modf(values.astype(np.float64))[0]
     try:
         return cells.cast(pa.int64()).to_numpy(), None
     except pa.ArrowInvalid:
         cells = text_of(cells)
     text = pc.if_else(
-        matching(cells, _GROUPED), pc.replace_substring_regex(cells, "[^0-9]", ""), cells
+        full_match(cells, _GROUPED), pc.replace_substring_regex(cells, "[^0-9]", ""), cells
     )
-    scientific = matching(text, SCIENTIFIC)
-    spelled = {number: written_out(number) for number in text.filter(scientific).to_pylist()}
+    scientific = full_match(text, SCIENTIFIC)
+    spelled = {number: expand_scientific(number) for number in text.filter(scientific).to_pylist()}
     for number, digits in spelled.items():
         if digits is None:
             raise BadValue("time", number, "has lost digits. Export the column as text")
@@ -149,7 +155,7 @@ def _whole_and_fraction(cells: pa.Array) -> tuple[Ints, np.ndarray | None]:
     digits = pc.utf8_lpad(pc.utf8_ltrim(parts.field("whole"), "-"), 20, "0")
     huge = pc.or_(pc.greater(digits, f"{2**63 - 1:020}"), pc.greater(pc.utf8_length(digits), 20))
     if pc.any(huge).as_py():
-        raise BadValue("time", first(cells, huge), "is too large for a time")
+        raise BadValue("time", first_where(cells, huge), "is too large for a time")
     fraction = pc.binary_join_element_wise("0.", parts.field("fraction"), "").cast(pa.float64())
     sign = np.where(np.array(pc.starts_with(text, "-")), -1, 1)
     return parts.field("whole").cast(pa.int64()).to_numpy(), sign * fraction.to_numpy()

@@ -1,4 +1,4 @@
-"""A recipe's plain module, as the model chunk that Megatron's schedules and checkpoints expect."""
+"""Wraps a recipe's `nn.Module` as a model chunk for Megatron's schedules and checkpoints."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from megatron_dynemb.comm import job
 
 class Chunk(MegatronModule):
     model_type = ModelType.encoder_or_decoder
-    # A table with one name is tied between stages already, and no dense weight is.
+    # Tables of the same name are already tied across stages, and no dense weight needs tying.
     share_embeddings_and_output_weights = False
 
     def __init__(self, config: TransformerConfig, model: nn.Module, *, first: bool) -> None:
@@ -30,18 +30,29 @@ class Chunk(MegatronModule):
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
     ) -> dict[str, Any]:
-        """Megatron's own would take a parallel layer below a plain module for a replicated one."""
+        """Shards each weight along its tensor-parallel dimension.
+
+        Megatron's default would treat a parallel layer inside a plain module as replicated.
+        """
         weights = dict(self.named_parameters()) | dict(self.named_buffers())
-        axes = {name: axis for name, each in weights.items() if (axis := _axis(each)) is not None}
+        axes = {
+            name: axis
+            for name, each in weights.items()
+            if (axis := _partition_dim(each)) is not None
+        }
         return make_sharded_tensors_for_checkpoint(weights, prefix, axes, sharded_offsets)
 
-    def whole_weights(self, *, speaks: bool) -> dict[str, Tensor]:
-        """The dense weights as one process would hold them. Collective over all ranks.
+    def gather_dense_weights(self, *, contributes: bool) -> dict[str, Tensor]:
+        """Returns the unsharded dense weights of all stages. Collective over all ranks.
 
-        `speaks` is true on the ranks of one data-parallel replica.
+        `contributes` must be true on the ranks of exactly one data-parallel replica.
         """
         weights = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
-        own = {name: (w.detach().cpu().clone(), _axis(w)) for name, w in weights.items() if speaks}
+        own = {
+            name: (w.detach().cpu().clone(), _partition_dim(w))
+            for name, w in weights.items()
+            if contributes
+        }
         shares = job.gather("gathering the dense weights", lambda: own)
         whole = {}
         for name, (first, axis) in {k: v for share in shares for k, v in share.items()}.items():
@@ -50,6 +61,6 @@ class Chunk(MegatronModule):
         return whole
 
 
-def _axis(weight: Any) -> int | None:
-    """The dimension that tensor parallelism cuts."""
+def _partition_dim(weight: Any) -> int | None:
+    """Returns the dimension that tensor parallelism splits, or None for a replicated weight."""
     return weight.partition_dim if getattr(weight, "tensor_model_parallel", False) else None

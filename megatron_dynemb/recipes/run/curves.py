@@ -1,4 +1,4 @@
-"""A run's curves and result, as JSON, as TensorBoard logs and as a plot. Rank 0 keeps them."""
+"""Writes a run's curves and result as JSON, as TensorBoard logs and as a plot, on rank 0."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from megatron_dynemb.recipes.run.settings import RecipeError
 
 
 class Curves:
-    """Points after step `done` are dropped: a killed run takes those steps again."""
+    """Continues the saved curves from step `done`. A resumed run repeats any later steps."""
 
     def __init__(self, folder: RunFolder, *, done: int, steps: int) -> None:
         self._folder, self._steps = folder, steps

@@ -1,4 +1,4 @@
-"""A run's folder: where its files lie, and its versioned config."""
+"""The paths in a run's folder, and the reading and writing of its versioned config."""
 
 import contextlib
 import fcntl
@@ -30,7 +30,7 @@ class RunFolder:
 
     @classmethod
     def named_after(cls, config: RunConfig) -> "RunFolder":
-        """Equal settings give one name on every node, so repeating a command resumes its run."""
+        """Names the folder by a hash of the settings, so that repeating a command resumes it."""
         digest = hashlib.sha256(json.dumps(_entries(config)).encode()).hexdigest()
         return cls(Path("runs", f"{config.recipe.model}-{digest[:8]}"))
 
@@ -55,11 +55,11 @@ class RunFolder:
 
     @property
     def resume(self) -> str:
-        """The command that goes on with the run."""
+        """The shell command that resumes the run."""
         return f"dynemb train --resume {shlex.quote(str(self))}"
 
     def read_config(self, models: Mapping[str, type[RecipeConfig]]) -> RunConfig:
-        """`models` has the settings' class for each model that the caller can use."""
+        """Reads config.json. `models` maps each model that the caller accepts to its class."""
         if not os.path.isfile(self.config):
             raise RecipeError(f"{str(self)!r} is not a run of dynemb train: it has no config.json")
         entries = read_json(self.config)
@@ -81,7 +81,7 @@ class RunFolder:
         except (KeyError, TypeError, RecipeError) as error:
             raise RecipeError(f"{str(self.config)!r} is damaged: {error}") from None
 
-    def check_takes(self, config: RunConfig) -> None:
+    def check_compatible(self, config: RunConfig) -> None:
         """Raises unless the folder is new, empty, or holds a run that `config` can resume."""
         if not os.path.isfile(self.config):
             try:
@@ -97,14 +97,14 @@ class RunFolder:
         for before, now in ((saved.training, config.training), (saved.recipe, config.recipe)):
             for option in fields(now):
                 was, value = getattr(before, option.name), getattr(now, option.name)
-                if was != value and not rule_of(option).free:
+                if was != value and not rule_of(option).may_change:
                     raise RecipeError(
                         f"{str(self)!r} is a run with {flag_of(option.name)} {was}, not {value}: "
                         "resume it with the same settings, or name another folder with --out"
                     )
 
     def write_config(self, config: RunConfig) -> None:
-        self.check_takes(config)
+        self.check_compatible(config)
         try:
             write_json(self.config, {"format": _FORMAT, "version": VERSION, **_entries(config)})
         except OSError as error:
@@ -112,7 +112,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Makes the folder, and keeps a second job out of it meanwhile."""
+        """Creates the folder, and locks it against other jobs until the context exits."""
         with contextlib.ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)

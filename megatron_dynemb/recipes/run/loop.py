@@ -1,4 +1,4 @@
-"""A whole run as one rank sees it: load, resume, train, stop or finish, evaluate and export."""
+"""The training loop of each rank: it loads the data, resumes, trains, evaluates and exports."""
 
 import contextlib
 import math
@@ -26,16 +26,16 @@ from megatron_dynemb.recipes.run.trainer import Trainer
 def run(
     config: RunConfig, job: JobConfig, folder: RunFolder, load_recipe: Callable[[RunConfig], Recipe]
 ) -> int:
-    """Returns 0, or the number of the signal that stopped the run. Rank 0 prints.
+    """Trains, evaluates and exports. Returns 0, or the signal that stopped the run.
 
-    Collective over all ranks of the default process group. It makes Megatron's groups. A fault in
-    the input raises a `TableError` on every rank. `job.device` is "cpu" or "cuda".
+    Collective over all ranks of the default process group. It creates Megatron's groups. Bad
+    input raises a `TableError` on every rank. `job.device` is "cpu" or "cuda".
     """
-    _check_agreement("their settings", (config, job))
+    _check_same_on_all_ranks("their settings", (config, job))
     config.check(job, dist.get_world_size())
     recipe = ranks.each("reading the data", lambda: load_recipe(config))
-    _check_agreement("their data", recipe.fingerprint)
-    _say(recipe.description)
+    _check_same_on_all_ranks("their data", recipe.fingerprint)
+    _print_rank_0(recipe.description)
     with contextlib.ExitStack() as stack:
         ranks.first("opening the run's folder", lambda: stack.enter_context(folder.held()))
         done = ranks.first("reading the checkpoint", lambda: _saved_step(folder, recipe))
@@ -50,19 +50,19 @@ def run(
 
 
 class _Session:
-    """The part of a run that one job does."""
+    """One launch of a run, from the last saved step until it finishes or is stopped."""
 
     def __init__(self, trainer: Trainer, job: JobConfig, folder: RunFolder, done: int) -> None:
         self._trainer, self._job, self._folder, self._done = trainer, job, folder, done
         self._curves: Curves | None = None
-        _say(
+        _print_rank_0(
             f"Training for {trainer.steps:,} steps ({trainer.epochs:.3g} epochs) in {folder}\n"
             f"On {trainer.device.type} over {dist.get_backend()}: "
             f"data parallel {trainer.place.data_ranks}, tensor {job.tensor_model_parallel_size}, "
             f"pipeline {trainer.place.stages}, microbatches {job.microbatches}"
         )
         if done:
-            _say(f"Resuming after step {done}")
+            _print_rank_0(f"Resuming after step {done}")
             trainer.load(folder.checkpoint)
         ranks.first("opening the metrics", self._open_curves)
 
@@ -73,7 +73,7 @@ class _Session:
             for step in range(self._done + 1, trainer.steps + 1):
                 unreported.append(trainer.step(step))
                 _check_finite(step, unreported[-1])
-                stop = requests.agree()
+                stop = requests.poll()
                 pause = bool(stop) or step == trainer.steps
                 if pause or step % job.log_interval == 0:
                     self._report(step, unreported, time.monotonic() - start)
@@ -88,14 +88,16 @@ class _Session:
                 if stop:
                     self._with_curves(Curves.plot)
                     resume = self._folder.resume
-                    _say(f"Saved after step {step}. To go on, repeat the command or run: {resume}")
+                    _print_rank_0(
+                        f"Saved after step {step}. To go on, repeat the command or run: {resume}"
+                    )
                     return stop
         return 0
 
     def finish(self, split: str) -> None:
         trainer, export = self._trainer, self._folder.export
         measured, scores = trainer.recipe.evaluate(trainer.predict, trainer.place)
-        _say(f"\n{measured}\n{_table(scores)}")
+        _print_rank_0(f"\n{measured}\n{_table(scores)}")
         self._with_curves(lambda curves: curves.finish(split, measured, scores))
         self._with_curves(Curves.write)
         self._with_curves(Curves.plot)
@@ -108,7 +110,7 @@ class _Session:
                 torch.save(dense, draft)
 
         ranks.first("exporting", write_the_rest)
-        _say(f"\nMetrics, curves, checkpoint and export are in {self._folder}")
+        _print_rank_0(f"\nMetrics, curves, checkpoint and export are in {self._folder}")
 
     def close(self) -> None:
         if self._curves is not None:
@@ -118,14 +120,14 @@ class _Session:
         self._curves = Curves(self._folder, done=self._done, steps=self._trainer.steps)
 
     def _with_curves(self, action: Callable[[Curves], object]) -> None:
-        """Collective over all ranks, which all raise if rank 0 cannot write."""
+        """Calls `action` on rank 0. Collective over all ranks, which all raise if it fails."""
         ranks.first("writing the metrics", lambda: self._curves and action(self._curves))
 
     def _report(self, step: int, steps: list[dict[str, float]], seconds: float) -> None:
         means = {name: statistics.fmean(each[name] for each in steps) for name in steps[0]}
         self._with_curves(lambda curves: curves.add("training", step, means))
         last = self._trainer.steps
-        _say(
+        _print_rank_0(
             f"step {step:>{len(str(last))}}/{last}  loss {means['loss']:6.3f}  "
             f"grad norm {means['grad_norm']:6.3f}  {seconds:4.0f} s"
         )
@@ -134,10 +136,12 @@ class _Session:
         _, scores = self._trainer.recipe.evaluate(self._trainer.predict, self._trainer.place)
         own = next(iter(scores.values()))
         self._with_curves(lambda curves: curves.add("validation", step, own))
-        _say("validation  " + "  ".join(f"{name} {value:.4f}" for name, value in own.items()))
+        _print_rank_0(
+            "validation  " + "  ".join(f"{name} {value:.4f}" for name, value in own.items())
+        )
 
 
-def _check_agreement(what: str, value: object) -> None:
+def _check_same_on_all_ranks(what: str, value: object) -> None:
     values = ranks.gather(f"comparing {what}", lambda: value)
     for rank, theirs in enumerate(values):
         if theirs != values[0]:
@@ -176,7 +180,7 @@ def _table(scores: Scores) -> str:
     return "\n".join(f"{name:<{width}}" + "".join(f"{c:>12}" for c in row) for name, *row in rows)
 
 
-def _say(line: str) -> None:
+def _print_rank_0(line: str) -> None:
     if dist.get_rank() != 0:
         return
     try:

@@ -1,4 +1,4 @@
-"""What a model provides, so that `loop.run` can train, evaluate, resume and export it."""
+"""The interface through which `loop.run` trains, evaluates, resumes and exports a model."""
 
 import dataclasses
 import functools
@@ -25,7 +25,7 @@ pass equally many. Every rank gets the outputs of each data-parallel rank, on th
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Place:
-    """Which part of the model and of the data is this rank's. The default is all of both."""
+    """This rank's pipeline stage and data-parallel rank. The default is a single process."""
 
     stage: int = 0
     stages: int = 1
@@ -44,7 +44,10 @@ class Place:
         return self.stage == self.stages - 1
 
     def share_of(self, examples: Indices) -> list[Indices]:
-        """This rank's microbatches of a step. Ranks take turns, so a sorted step is fair to all."""
+        """Splits this rank's part of a step's examples into microbatches.
+
+        Examples go to ranks round-robin, which balances the load if they are sorted by length.
+        """
         own = examples[self.data_rank :: self.data_ranks]
         cuts = [len(own) * i // self.microbatches for i in range(self.microbatches + 1)]
         return [own[start:stop] for start, stop in itertools.pairwise(cuts)]
@@ -53,19 +56,21 @@ class Place:
 class Recipe(Protocol):
     """A model with its data. The loop calls each method on every rank, unless it says otherwise.
 
+    An entry in `recipes/registry.py` makes a recipe available to `dynemb train --model`.
+
     A microbatch is a tensor, or a dataclass, tuple, list or dict of microbatches and other values.
     The loop moves its tensors to the device.
     """
 
     description: str
-    """What the data is, to be printed."""
+    """A summary of the data, which the run prints first."""
     fingerprint: str
-    """Changes with the data, so that no run resumes on other data."""
+    """A hash of the data. A run refuses to resume if it has changed."""
     examples: int
-    """The size of an epoch."""
+    """The number of examples in an epoch."""
 
     def build(self, place: Place) -> nn.Module:
-        """This stage's part, on the CPU. A parameter has the same name in every layout.
+        """Builds this stage on the CPU. A parameter must have the same name in every layout.
 
         It is called as `model(microbatch, received)`, with None or the output of the stage before,
         which has three dimensions. The last stage returns a loss for each prediction in training
@@ -73,17 +78,23 @@ class Recipe(Protocol):
         """
 
     def microbatches(self, model: Any, place: Place, step: int) -> Sequence[Any]:
-        """`place.microbatches` of them. They depend on the step, from 1, and on no earlier call."""
+        """Returns this rank's `place.microbatches` microbatches of a step, counted from 1.
+
+        They must not depend on earlier calls, so that a resumed run gets the same ones.
+        """
 
     def evaluate(self, predict: Predict, place: Place) -> tuple[str, Scores]:
-        """A line on what is measured, and the scores. The split follows `TrainConfig.validate`."""
+        """Returns a line that says what was measured, and the scores.
+
+        It uses the validation split if `TrainConfig.validate` is set, and else the test split.
+        """
 
     def export(self, folder: Path) -> None:
         """On rank 0 alone: writes what serving needs besides the tables and the dense weights."""
 
 
 def examples_of_step(step: int, *, examples: int, batch_size: int, seed: int) -> Indices:
-    """A step's part of an endless run of shuffled epochs, so a resumed run needs no saved state."""
+    """Returns a step's examples. Each epoch's shuffle comes from the seed, so it has no state."""
     epochs, places = np.divmod(np.arange((step - 1) * batch_size, step * batch_size), examples)
     return np.concatenate(
         [
@@ -106,15 +117,15 @@ def fingerprint_of(*arrays: NDArray[Any]) -> str:
     return digest.hexdigest()[:16]
 
 
-def moved(value: Any, device: torch.device) -> Any:
-    """A microbatch or a prediction, with its tensors on the device."""
+def to_device(value: Any, device: torch.device) -> Any:
+    """Copies a microbatch or a prediction, with its tensors moved to the device."""
     if isinstance(value, Tensor):
         return value.to(device)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.replace(value, **moved(vars(value), device))
+        return dataclasses.replace(value, **to_device(vars(value), device))
     if isinstance(value, dict):
-        return {name: moved(each, device) for name, each in value.items()}
+        return {name: to_device(each, device) for name, each in value.items()}
     if isinstance(value, tuple | list):
-        parts = [moved(each, device) for each in value]
+        parts = [to_device(each, device) for each in value]
         return getattr(value, "_make", type(value))(parts)
     return value

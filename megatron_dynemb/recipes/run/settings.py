@@ -1,4 +1,4 @@
-"""Settings that check themselves. Each field is a flag of `dynemb train`, under its own name."""
+"""Dataclasses of settings. Each field is validated, and is the `dynemb train` flag of its name."""
 
 import math
 from dataclasses import Field, dataclass, field, fields
@@ -6,23 +6,23 @@ from typing import Any, ClassVar, get_args
 
 from megatron_dynemb.errors import TableError
 
-_MOST = 2**31 - 1
+_INT32_MAX = 2**31 - 1
 
 
 class RecipeError(TableError):
-    """A fault in the settings, the data or the run's folder, which the user can mend."""
+    """The settings, the data or the run's folder are wrong, in a way that the user can fix."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
-    """The values that a setting takes. A `free` one may change when a run resumes."""
+    """A setting's help text and allowed values. With `may_change`, a resumed run may alter it."""
 
     meaning: str
     low: float
     high: float
     choices: tuple[str, ...]
     metavar: str | None
-    free: bool
+    may_change: bool
 
 
 def setting(
@@ -30,13 +30,15 @@ def setting(
     meaning: str,
     *,
     low: float = 1,
-    high: float = _MOST,
+    high: float = _INT32_MAX,
     choices: tuple[str, ...] = (),
     metavar: str | None = None,
-    free: bool = False,
+    may_change: bool = False,
 ) -> Any:
-    """A field of type bool, int, float or str, or one of those or None. Bounds are inclusive."""
-    rule = Rule(meaning=meaning, low=low, high=high, choices=choices, metavar=metavar, free=free)
+    """Declares a field of type bool, int, float or str, maybe optional. Bounds are inclusive."""
+    rule = Rule(
+        meaning=meaning, low=low, high=high, choices=choices, metavar=metavar, may_change=may_change
+    )
     return field(default=default, metadata={"rule": rule})
 
 
@@ -59,11 +61,11 @@ class Settings:
             value = getattr(self, option.name)
             if value is None and type(None) in get_args(option.type):
                 continue
-            if expected := _unmet(value, type_of(option), rule_of(option)):
+            if expected := _violated_expectation(value, type_of(option), rule_of(option)):
                 raise RecipeError(f"{flag_of(option.name)}: expected {expected}, got {value!r}")
 
 
-def _unmet(value: Any, kind: type, rule: Rule) -> str | None:
+def _violated_expectation(value: Any, kind: type, rule: Rule) -> str | None:
     if kind is bool:
         return None if isinstance(value, bool) else "true or false"
     if kind is str:
@@ -77,7 +79,7 @@ def _unmet(value: Any, kind: type, rule: Rule) -> str | None:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(Settings):
-    """How any model is optimised."""
+    """The optimizer and schedule settings that all models share."""
 
     steps: int | None = setting(None, "optimizer steps")
     epochs: float | None = setting(None, "passes over the data, in place of --steps", low=1e-6)
@@ -103,7 +105,10 @@ class TrainConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class JobConfig(Settings):
-    """Where a run computes and how often it reports. It changes only rounding and dropout masks."""
+    """The device, parallel layout and reporting intervals of one launch of a run.
+
+    They affect the result only through rounding and dropout masks.
+    """
 
     device: str = setting("auto", "auto is a GPU if there is one", choices=("auto", "cpu", "cuda"))
     microbatches: int = setting(4, "microbatches on each data-parallel rank in a step")
@@ -132,13 +137,13 @@ class RecipeConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    """All that decides a run's result. A preset is one of these."""
+    """The settings that determine a run's result. A preset is a `RunConfig`."""
 
     recipe: RecipeConfig
     training: TrainConfig
 
     def check(self, job: JobConfig, ranks: int) -> None:
-        """Raises `RecipeError` if the run cannot go on this many ranks in this layout."""
+        """Raises `RecipeError` if the settings do not fit this number of ranks and this layout."""
         self.recipe.check(job)
         data_ranks, spare = divmod(ranks, job.model_parallel_size)
         if spare:

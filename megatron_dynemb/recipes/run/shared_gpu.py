@@ -1,4 +1,4 @@
-"""Data parallelism between ranks that share a GPU, which NCCL refuses, and so talk over gloo."""
+"""Data parallelism over gloo for ranks that share a GPU, which NCCL does not allow."""
 
 import torch.distributed as dist
 

@@ -1,4 +1,4 @@
-"""A recipe under Megatron's own schedule, optimizer and scheduler, with its tables beside them."""
+"""Trains a recipe's model and tables with Megatron's schedule, optimizer and scheduler."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,13 +20,13 @@ import megatron_dynemb as de
 from megatron_dynemb import mcore
 from megatron_dynemb.comm import job as ranks
 from megatron_dynemb.recipes.run.chunk import Chunk
-from megatron_dynemb.recipes.run.recipe import Place, Recipe, moved
+from megatron_dynemb.recipes.run.recipe import Place, Recipe, to_device
 from megatron_dynemb.recipes.run.settings import JobConfig, TrainConfig
 from megatron_dynemb.recipes.run.shared_gpu import DistributedDataParallelOverGloo
 
 
 class Trainer:
-    """Making one, and each of its methods, is collective over all ranks."""
+    """The constructor and every method are collective over all ranks."""
 
     def __init__(self, recipe: Recipe, training: TrainConfig, job: JobConfig) -> None:
         self.recipe, self.seed = recipe, training.seed
@@ -74,8 +74,8 @@ class Trainer:
         self._scheduler = _scheduler(self._optimizer, training, self.steps)
 
     def step(self, step: int) -> dict[str, float]:
-        """Takes step number `step`, and returns the same loss, norm and rate on every rank."""
-        # Seeding each step leaves no random state to save. Tensor-parallel ranks must drop alike.
+        """Runs one training step. Every rank gets the same loss, grad norm and learning rate."""
+        # Seeding each step leaves no random state to save. Tensor-parallel ranks share masks.
         entropy = [self.seed, step, self.place.data_rank, self.place.stage]
         torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
         microbatches = self.recipe.microbatches(self.model, self.place, step)
@@ -108,20 +108,20 @@ class Trainer:
         mcore.load(self._wrapped, [self._optimizer, self._scheduler], path)
 
     def export(self, tables: Path) -> dict[str, Tensor]:
-        """Exports the tables, and returns the whole dense weights."""
+        """Exports the tables, and returns the unsharded dense weights."""
         de.export(self._wrapped, tables)
-        return self._chunk.whole_weights(speaks=self.place.data_rank == 0)
+        return self._chunk.gather_dense_weights(contributes=self.place.data_rank == 0)
 
     def _schedule(self, microbatches: Sequence[Any], finish: Any, **options: bool) -> list[Any]:
         def forward_step(batches: Iterator[Any], chunk: nn.Module) -> tuple[Tensor, Any]:
-            return chunk(moved(next(batches), self.device)), finish
+            return chunk(to_device(next(batches), self.device)), finish
 
         return get_forward_backward_func()(
             forward_step_func=forward_step,
             data_iterator=iter(microbatches),
             model=[self._wrapped],
             num_microbatches=len(microbatches),
-            seq_length=1,  # Unused, like the next: stages tell each other their shapes.
+            seq_length=1,  # Unused, as is micro_batch_size: stages exchange their shapes.
             micro_batch_size=1,
             **options,
         )
@@ -147,7 +147,7 @@ def _model_config(job: JobConfig, precision: dict[str, Any]) -> TransformerConfi
         pipeline_dtype=precision["params_dtype"],
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",  # The default refuses variable lengths, even unused.
-        use_cpu_initialization=True,  # It draws a whole weight and cuts it, alike in any layout.
+        use_cpu_initialization=True,  # Gives the same initial weights in every layout.
         calculate_per_token_loss=True,  # Microbatches differ in size, and each loss counts once.
         finalize_model_grads_func=finalize_model_grads,
         **precision,
@@ -177,4 +177,4 @@ def _loss(losses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _prediction(output: Any, non_loss_data: bool) -> Any:
-    return moved(output, torch.device("cpu"))
+    return to_device(output, torch.device("cpu"))

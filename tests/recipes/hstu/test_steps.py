@@ -10,7 +10,7 @@ import torch
 import megatron_dynemb as de
 from megatron_dynemb.recipes.hstu.config import HSTUConfig
 from megatron_dynemb.recipes.hstu.recipe import Retrieval
-from megatron_dynemb.recipes.run.recipe import Place, examples_of_step, moved
+from megatron_dynemb.recipes.run.recipe import Place, examples_of_step, to_device
 from megatron_dynemb.recipes.run.settings import RecipeError, TrainConfig
 from tests.devices import CPU
 from tests.recipes.shop import ITEMS, Basket, random_shop, written
@@ -105,13 +105,13 @@ def test_a_device_gives_the_cpus_losses_and_lists(device, exclude_seen, tmp_path
         optimizer = de.EmbeddingOptimizer(model)
         for step in (1, 2, 3):
             [microbatch] = recipe.microbatches(model, Place(), step)
-            losses.append(model(moved(microbatch, where)).sum())
+            losses.append(model(to_device(microbatch, where)).sum())
             losses[-1].backward()
             optimizer.step()
             optimizer.zero_grad()
 
         def predict(batches):
-            return [[moved(model(moved(batch, where)), CPU) for batch in batches]]
+            return [[to_device(model(to_device(batch, where)), CPU) for batch in batches]]
 
         with torch.no_grad():
             lists = [each.tolist() for each in recipe.recommend(predict, Place())]

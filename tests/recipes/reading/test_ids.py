@@ -104,7 +104,7 @@ def test_one_action_in_several_spellings(file):
 @given(st.lists(st.lists(st.text("abc", max_size=2), min_size=1)))
 def test_texts_keep_their_codes_through_every_merge(batches):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ids, "_LEAST_MERGE", 2)
+        patch.setattr(ids, "_MIN_MERGE_ROWS", 2)
         column = ids.TextColumn()
         for batch in batches:
             column.add(pa.array(batch))
