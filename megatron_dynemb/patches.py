@@ -8,9 +8,9 @@ Objects that the user hands over are changed too, one at a time, and so are not 
 
 - A model gets a forward hook that waits for its replicas' averages (`nn/model.py`).
 - A chunk in Megatron's DDP wrapper gets a subclass as its class (`mcore/ddp.py`).
-- A chunk's state-dict methods are extended to hold its tables (`mcore/checkpoint/sharded_state.py`).
+- A chunk's state-dict methods also hold its tables (`mcore/checkpoint/sharded_state.py`).
 - A dense optimizer's overflow check also looks at the tables (`mcore/optimizer.py`).
-- A distributed optimizer on torch's Adam is mended to resume (`mcore/checkpoint/torch_adam.py`).
+- A distributed optimizer on torch's Adam is made to resume (`mcore/checkpoint/torch_adam.py`).
 - `mcore.pretrain` adds callbacks and a pre-wrap hook to its arguments (`mcore/pretrain/loop.py`).
 """
 

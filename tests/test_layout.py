@@ -13,7 +13,7 @@ STATE = re.compile(r"\b(\w*table|twin|_?sharded|step|optimizer|replica|clock|\w*
 
 
 def assigned_objects(source):
-    """The expressions whose attributes are assigned to, such as `table.step` in `table.step.x = 1`."""
+    """The expressions whose attributes are assigned to, as `table.step` in `table.step.x = 1`."""
     return {
         ast.unparse(node.value)
         for node in ast.walk(ast.parse(source))
@@ -37,7 +37,7 @@ def test_a_tables_state_is_written_only_by_its_own_methods():
     [
         (r"dist\.all_gather_object\(", "comm/objects.py"),
         (r"dist\.all_to_all", "comm/group.py"),
-        (r"os\.(replace|rename)\(|\.rename\(|draft\.replace\(", "files.py"),
+        (r"os\.(replace|rename)\(|\.rename\(|\.replace\(path\)", "files.py"),
         (r"kernels\._native", "kernels/library.py"),
     ],
 )

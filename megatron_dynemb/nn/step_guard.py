@@ -112,4 +112,6 @@ def _overdue(optimizer: torch.optim.Optimizer) -> list[ShardedTable]:
 
 def _give_up(table: ShardedTable) -> TableError:
     note_used([table])
-    return table_error(table.name, _NO_OPTIMIZER if table.optimizer.owner is None else _NEVER_STEPPED)
+    return table_error(
+        table.name, _NO_OPTIMIZER if table.optimizer.owner is None else _NEVER_STEPPED
+    )

@@ -1,4 +1,4 @@
-"""`_native.pyi` says what the compiled module has. test_cuda_build.py holds `_cuda` to the latter."""
+"""`_native.pyi` says what the compiled module has. test_cuda_build.py compares `_cuda` with it."""
 
 import ast
 import re

@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import ArrayLike
 
-from megatron_dynemb.nn.hashing import HASH_VERSION, hash_keys
+from megatron_dynemb.files import replacing
+from megatron_dynemb.ops.hashing import HASH_VERSION, hash_keys
 from megatron_dynemb.recipes.arrays import Ints, offsets_of
 from megatron_dynemb.recipes.logs.errors import LogError, excerpt
 
@@ -84,9 +85,8 @@ class Catalog:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one Parquet file, whole or not at all."""
-        partial = Path(f"{os.fspath(path)}.{os.getpid()}.partial")
         maps = (self.users, self.items, self.actions, self.categories)
-        with pq.ParquetWriter(partial, _SCHEMA) as writer:
+        with replacing(Path(path)) as draft, pq.ParquetWriter(draft, _SCHEMA) as writer:
             for kind, ids in zip(_KINDS, maps, strict=True):
                 count = len(ids.keys)
                 side = [self.names, self.item_categories]
@@ -94,7 +94,6 @@ class Catalog:
                     side = [pa.nulls(count, column.type) for column in side]
                 columns = [pa.repeat(kind, count), ids.keys, ids.ids, *side]
                 writer.write_table(pa.table(columns, schema=_SCHEMA))
-        partial.replace(path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Catalog":

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from megatron_dynemb.nn.hashing import hash_keys
+from megatron_dynemb.ops.hashing import hash_keys
 from megatron_dynemb.recipes.arrays import Ints
 from megatron_dynemb.recipes.logs.catalog import IdMap
 from megatron_dynemb.recipes.logs.cells import (
