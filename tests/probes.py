@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import megatron_dynemb as de
+from megatron_dynemb.comm.shared_memory import SharedMemory
 
 
 def zero_table(dim=2, *, name="t", lr=1.0, **options):
@@ -40,6 +41,12 @@ class Collective(NamedTuple):
     sent_bytes: int
 
 
+def _all_to_all(message, splits):
+    kinds = {torch.int64: "keys", torch.float32: "rows", torch.uint8: "gradients"}
+    kind = kinds.get(message.dtype, str(message.dtype)) if splits else "handshake"
+    return Collective(kind, message.nbytes)
+
+
 class _Log(TorchDispatchMode):
     """Listens at torch's dispatcher, which every collective of every process group passes."""
 
@@ -49,19 +56,22 @@ class _Log(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op is torch.ops.c10d.alltoall_base_.default:
-            message, splits = args[1], args[4]
-            kinds = {torch.int64: "keys", torch.float32: "rows", torch.uint8: "gradients"}
-            kind = kinds.get(message.dtype, str(message.dtype)) if splits else "handshake"
-            self.calls.append(Collective(kind, message.nbytes))
+            self.calls.append(_all_to_all(args[1], args[4]))
         elif op.namespace == "c10d":
             self.calls.append(Collective(op.__name__, 0))
         return op(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager
-def traffic():
-    """Yields a list that gains an entry for each collective."""
-    with _Log() as log:
+def traffic(*, shared_memory=True):
+    """Yields a list that gains an entry for each collective, by default also in shared memory."""
+    through_memory = SharedMemory.all_to_all
+
+    def all_to_all(memory, received, message, recv_counts, send_counts):
+        log.calls.extend([_all_to_all(message, send_counts)] * shared_memory)
+        through_memory(memory, received, message, recv_counts, send_counts)
+
+    with _Log() as log, mock.patch.object(SharedMemory, "all_to_all", all_to_all):
         yield log.calls
 
 

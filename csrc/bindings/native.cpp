@@ -120,6 +120,10 @@ void bind_views(nb::module_& m) {
                                  has_padding, padding, reinterpret_cast<const float*>(weights),
                                  counted, reinterpret_cast<const int64_t*>(scores)});
            })
+      .def("retarget",
+           [](Features& features, const Sets& sets) {
+             for (size_t i = 0; i < features.size(); ++i) features[i].set = sets.at(i);
+           })
       .def("last_slot", [](const Features& f, size_t i) { return f.at(i).last_slot; });
 }
 
@@ -150,6 +154,9 @@ NB_MODULE(_native, m) {
   });
 
   m.def("scratch_size", scratch_size);
+  m.def("finish_dedup", [](Features& features, const Sets& sets, int world, uintptr_t report) {
+    return finish_dedup(features, sets, world, reinterpret_cast<const int64_t*>(report));
+  });
   m.def("advise_huge_pages", [](uintptr_t memory, int64_t bytes) {
     cpu::advise_huge_pages(reinterpret_cast<void*>(memory), bytes);
   });

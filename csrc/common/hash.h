@@ -32,6 +32,11 @@ DYNEMB_INLINE int64_t position_of(int64_t key, int64_t count) {
   return static_cast<int64_t>(multiply_high((h << 32) | (h >> 32), count));
 }
 
+// Which of the replicas that hold a key sums its gradient.
+DYNEMB_INLINE int summing_replica(int64_t key, int replicas) {
+  return static_cast<int>(position_of(key, replicas));
+}
+
 // Random bits for one column of a row, from the row's seed.
 DYNEMB_INLINE uint32_t column_bits(uint64_t row_seed, uint32_t column) {
   const uint32_t low = static_cast<uint32_t>(row_seed);

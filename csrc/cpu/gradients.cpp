@@ -1,4 +1,6 @@
 // Kernels that move gradients into messages, and add those that arrive.
+#include <numeric>
+
 #include "cpu/kernels.h"
 #include "cpu/launch.h"
 #include "cpu/probing.h"
@@ -45,24 +47,34 @@ std::vector<int64_t> record_starts(const Sets& sets, const std::vector<bool>& bf
 }  // namespace
 
 void route_gradients(const Sets& sets, const std::vector<bool>& keep_own, int world,
-                     int64_t* counts, int32_t* order) {
+                     int64_t* report, int32_t* order) {
   sort_by_rank(
-      sets, world, counts, [](const WorkingSet&) { return 0; },
+      sets, world, report + 1, [](const WorkingSet&) { return 0; },
       [&](int64_t t, const WorkingSet& set, int64_t slot) {
         const bool stays = keep_own[t] & set.shard->shard_ranks.owns_row(set.keys[slot]);
         return (set.uses[slot] != 0) & !stays;
       },
       [&](int64_t at, const WorkingSet&, int64_t slot) { order[at] = static_cast<int32_t>(slot); });
+  *report = std::accumulate(report + 1, report + 1 + world * sets.size(), int64_t{0});
 }
 
-void list_gradients(const Sets& sets, int64_t* counts, int32_t* order) {
-  for (const WorkingSet* set : sets) {
-    const int32_t* begin = order;
-    for (int32_t slot = 0; slot < set->size; ++slot) {
-      if (set->uses[slot] != 0) *order++ = slot;
+void list_gradients(const Sets& sets, int replicas, int64_t* report, int32_t* order) {
+  const auto visit = [&](const auto& action) {
+    for (size_t t = 0; t < sets.size(); ++t) {
+      const WorkingSet set = *sets[t];
+      for (int32_t slot = 0; slot < set.size; ++slot) {
+        if (set.uses[slot] == 0) continue;
+        action(summing_replica(set.keys[slot], replicas) * sets.size() + t, slot);
+      }
     }
-    *counts++ = order - begin;
-  }
+  };
+  const int64_t segments = replicas * sets.size();
+  std::fill_n(report, 1 + segments, 0);
+  visit([&](int64_t segment, int32_t) { ++report[1 + segment]; });
+  std::vector<int64_t> next(1 + segments);
+  std::partial_sum(report, report + 1 + segments, next.begin());
+  *report = next.back();
+  visit([&](int64_t segment, int32_t slot) { order[next[segment]++] = slot; });
 }
 
 void pack_gradients(const Sets& sets, const std::vector<bool>& bfloat16, int world,

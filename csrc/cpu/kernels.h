@@ -42,10 +42,10 @@ void put_back(Shard& shard, const EvictionEntry* entries, int64_t n);
 
 // `check_offsets`, and if all are good `assign`; `borrow` for each set that is not its own parent,
 // if there are `parents`; `locate`, if `locating`; and `route_keys`, if there are other ranks.
-// They are one call, so that a GPU is waited for once.
-DedupResult dedup_and_route(Features& features, int32_t* scratch, const Sets& sets,
-                            const Sets& parents, bool locating, int world, int64_t* counts,
-                            int32_t* order, int64_t* keys, int threads);
+// They are one call, and leave one `DedupReport`, so that a GPU is waited for once.
+void dedup_and_route(Features& features, int32_t* scratch, const Sets& sets, const Sets& parents,
+                     bool locating, int world, int64_t* report, int32_t* order, int64_t* keys,
+                     int threads);
 
 // ---- assign.cpp, pool.cpp and accumulate.cpp: ids to slots, slots to outputs, and back ----
 
@@ -72,11 +72,12 @@ void rebuild_slot_map(WorkingSet& set);
 int64_t borrow(WorkingSet& set, const WorkingSet& parent);
 // Lists the slots not yet routed whose rows other ranks own, and their keys.
 void route_keys(const Sets& sets, int world, int64_t* counts, int32_t* order, int64_t* keys);
-// Lists the touched slots by owner, leaving out this rank's own of set t if keep_own[t].
+// Lists the touched slots by owner, leaving out this rank's own of set t if keep_own[t]. `report`
+// gets their number, and then `counts`.
 void route_gradients(const Sets& sets, const std::vector<bool>& keep_own, int world,
-                     int64_t* counts, int32_t* order);
-// Lists all touched slots, as for a world of one rank.
-void list_gradients(const Sets& sets, int64_t* counts, int32_t* order);
+                     int64_t* report, int32_t* order);
+// The same for all touched slots, by the one of `replicas` that sums their key.
+void list_gradients(const Sets& sets, int replicas, int64_t* report, int32_t* order);
 // Searches the shard for the slots not yet located that this rank owns. Returns how many of each
 // set are absent. `copy_local_rows` gives those their initial values, in one buffer.
 std::vector<int64_t> locate(const Sets& sets, int threads);
@@ -101,7 +102,7 @@ void merge_gradients(const Sets& sets, const std::vector<bool>& bfloat16, int wo
 // ---- update.cpp: the optimizer step ----
 
 // For each set, over the gradient of its touched slots.
-std::vector<double> sum_squares(const Sets& sets, int threads);
+void sum_squares(const Sets& sets, double* squares, int threads);
 std::vector<int64_t> count_zeros(const Sets& sets, int threads);
 // For each set, how many keys with a counted use the shard lacks, and how many it has.
 std::pair<std::vector<int64_t>, std::vector<int64_t>> count_keys(const Sets& sets, int threads);

@@ -160,11 +160,12 @@ void update_range(const WorkingSet set, const Update u, Range r, int64_t dim, in
 
 }  // namespace
 
-std::vector<double> sum_squares(const Sets& sets, int threads) {
-  return sum_over_gradients<double>(sets, threads, [](const float* sum, int64_t dim) {
+void sum_squares(const Sets& sets, double* squares, int threads) {
+  const auto totals = sum_over_gradients<double>(sets, threads, [](const float* sum, int64_t dim) {
     // In double, so that the total is infinite only if an element is.
     return ordered_sum<double>(dim, [&](int64_t c) { return double{sum[c]} * sum[c]; });
   });
+  std::copy(totals.begin(), totals.end(), squares);
 }
 
 std::vector<int64_t> count_zeros(const Sets& sets, int threads) {

@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <cstring>
 #include <stdexcept>
 #include <string>
@@ -8,8 +7,8 @@
 namespace dynemb::cuda {
 namespace {
 
-// A copy from pageable memory may wait for the stream, and a launch's parameters never do. So the
-// host's descriptions of tables travel as parameters, of which a launch takes 4 KB.
+// The description of a few tables travels as the parameters of a launch, which takes 4 KB of them.
+// That costs the host less than pinned memory does, and unlike a pageable copy it never waits.
 struct Parcel {
   static constexpr size_t kWords = 500;
   uint64_t words[kWords];
@@ -27,19 +26,24 @@ void check(cudaError_t status, const char* what) {
                            cudaGetErrorString(status));
 }
 
-Context::Context(int device, uintptr_t stream, Allocator allocator)
-    : stream_(reinterpret_cast<cudaStream_t>(stream)), allocator_(std::move(allocator)) {
+Context::Context(int device, uintptr_t stream, Allocator allocator, Uploader uploader)
+    : stream_(reinterpret_cast<cudaStream_t>(stream)),
+      allocator_(std::move(allocator)),
+      uploader_(std::move(uploader)) {
   // torch has made it current too, but a new thread may have no context until this is called.
   check(cudaSetDevice(device), "choosing the device");
 }
 
-void Context::write(void* to, const void* from, size_t bytes) const {
-  Parcel parcel{};
-  for (size_t at = 0; at < bytes / 8; at += Parcel::kWords) {
-    const size_t words = std::min(Parcel::kWords, bytes / 8 - at);
-    memcpy(parcel.words, static_cast<const char*>(from) + 8 * at, 8 * words);
-    launch(unpack, 1, *this, parcel, static_cast<uint64_t*>(to) + at, static_cast<int>(words));
+const void* Context::write(const void* from, size_t bytes) const {
+  if (bytes == 0) return nullptr;
+  if (bytes > sizeof(Parcel)) {
+    return reinterpret_cast<const void*>(uploader_(reinterpret_cast<uintptr_t>(from), bytes));
   }
+  Parcel parcel{};
+  memcpy(parcel.words, from, bytes);
+  uint64_t* to = allocate<uint64_t>(bytes / 8);
+  launch(unpack, 1, *this, parcel, to, static_cast<int>(bytes / 8));
+  return to;
 }
 
 void Context::read(void* to, const void* from, size_t bytes) const {

@@ -18,7 +18,10 @@ class Context {
   // Gives device memory that stays valid for all the work that this call puts on the stream.
   using Allocator = std::function<uintptr_t(int64_t bytes)>;
 
-  Context(int device, uintptr_t stream, Allocator allocator);
+  // Gives such memory with a copy of the host's bytes, by way of pinned memory. It does not wait.
+  using Uploader = std::function<uintptr_t(uintptr_t from, int64_t bytes)>;
+
+  Context(int device, uintptr_t stream, Allocator allocator, Uploader uploader);
 
   cudaStream_t stream() const { return stream_; }
 
@@ -44,13 +47,11 @@ class Context {
     check(cudaMemcpyAsync(to, from, n * sizeof(T), cudaMemcpyDeviceToDevice, stream_), "a copy");
   }
 
-  // A copy on the device. It does not wait.
+  // A copy on the device, in one launch or one transfer. It does not wait.
   template <class T>
   const T* upload(const std::vector<T>& items) const {
     static_assert(std::is_trivially_copyable_v<T> && sizeof(T) % 8 == 0);
-    T* memory = allocate<T>(items.size());
-    write(memory, items.data(), items.size() * sizeof(T));
-    return memory;
+    return static_cast<const T*>(write(items.data(), items.size() * sizeof(T)));
   }
 
   // A copy on the host. This is the only way in which a kernel's caller waits for the device.
@@ -62,11 +63,12 @@ class Context {
   }
 
  private:
-  void write(void* to, const void* from, size_t bytes) const;
+  const void* write(const void* from, size_t bytes) const;
   void read(void* to, const void* from, size_t bytes) const;
 
   cudaStream_t stream_;
   Allocator allocator_;
+  Uploader uploader_;
 };
 
 using Count = unsigned long long;  // the 64-bit type of CUDA's atomics

@@ -1,5 +1,5 @@
 // All of a lookup that the host needs an answer to. The kernels pass the new sizes of the sets to
-// each other on the device, and launch for the most that those can be, so the host waits once.
+// each other on the device, and launch for the most that those can be, so nothing here waits.
 #include <unordered_map>
 
 #include "cuda/index.h"
@@ -16,20 +16,15 @@ struct FeatureJob {
   int64_t number;
 };
 
-// `bad` gets the complement of (feature, position), so that the first bad offset is the highest.
 void find_bad_offset(const Features& features, Count* bad, const Context& on) {
   Batch<FeatureJob> batch(on);
   for (size_t i = 0; i < features.size(); ++i) {
     batch.add({features[i], static_cast<int64_t>(i)}, features[i].num_offsets);
   }
   batch.run([=] __device__(const FeatureJob& job, int64_t i, Team) {
-    if (job.f.is_bad_offset(i)) atomicMax(bad, ~static_cast<Count>(job.number << 32 | i));
+    if (job.f.is_bad_offset(i))
+      atomicMax(bad, static_cast<Count>(encode_bad_offset(job.number, i)));
   });
-}
-
-std::pair<int64_t, int64_t> decode_bad_offset(int64_t bad) {
-  if (bad == 0) return {-1, -1};
-  return {~bad >> 32, ~bad & 0xffffffff};
 }
 
 // Shares out the scratch memory, with the slots of each set's features side by side.
@@ -152,7 +147,7 @@ void locate(const std::vector<KeyRun>& runs, Count* copies, const Context& on) {
 }
 
 void route_keys(const std::vector<KeyRun>& runs, int world, int32_t* order, int64_t* keys,
-                Count* starts, const Context& on) {
+                Count* report, const Context& on) {
   std::vector<Sender> senders;
   for (const KeyRun& run : runs) {
     const WorkingSet& set = run.set;
@@ -160,7 +155,7 @@ void route_keys(const std::vector<KeyRun>& runs, int world, int32_t* order, int6
     senders.push_back(
         {set, set.shard->shard_ranks, Sender::kUnfetched, true, set.routed, end, run.added});
   }
-  sort_by_rank(senders, world, order, keys, starts, on);
+  sort_by_rank(senders, world, order, keys, report, on);
 }
 
 }  // namespace
@@ -171,33 +166,19 @@ std::pair<int64_t, int64_t> check_offsets(const Features& features, const Contex
   return decode_bad_offset(on.download(bad, 1)[0]);
 }
 
-DedupResult dedup_and_route(Features& features, int32_t* scratch, const Sets& sets,
-                            const Sets& parents, bool locating, int world, int64_t* counts,
-                            int32_t* order, int64_t* keys, const Context& on) {
-  const int64_t tables = sets.size(), segments = world > 1 ? world * tables : 0;
-  Report report(1 + 3 * tables + features.size() + segments + 1, on);
-  Count *bad = report.take(1), *added = report.take(tables), *copies = report.take(tables);
-  Count *borrowed = report.take(tables), *last_slots = report.take(features.size());
-  Count* starts = report.take(segments + 1);
-
-  const std::vector<KeyRun> runs = lay_out(features, scratch, sets, added);
+void dedup_and_route(Features& features, int32_t* scratch, const Sets& sets, const Sets& parents,
+                     bool locating, int world, int64_t* numbers, int32_t* order, int64_t* keys,
+                     const Context& on) {
+  const DedupReport report(reinterpret_cast<Count*>(numbers), world, sets.size(), features.size());
+  on.zero(numbers, report.size);
+  const std::vector<KeyRun> runs = lay_out(features, scratch, sets, report.added);
   SlotGuard guard(sets, on);
-  find_bad_offset(features, bad, on);
-  assign(features, scratch, runs, bad, last_slots, on);
-  borrow(runs, sets, parents, borrowed, on);
-  if (locating) locate(runs, copies, on);
-  if (world > 1) route_keys(runs, world, order, keys, starts, on);
-  report.wait();
+  find_bad_offset(features, report.bad_offset, on);
+  assign(features, scratch, runs, report.bad_offset, report.last_slots, on);
+  borrow(runs, sets, parents, report.borrowed, on);
+  if (locating) locate(runs, report.copies, on);
+  if (world > 1) route_keys(runs, world, order, keys, report.routes, on);
   guard.keep();
-
-  DedupResult result{decode_bad_offset(report[bad]), report.values(copies, tables), {}};
-  for (int64_t t = 0; t < tables; ++t) {
-    sets[t]->size += report[added + t];
-    result.borrowed.push_back(report[borrowed + t] - 1);
-  }
-  for (Feature& f : features) f.last_slot = static_cast<int32_t>(report[last_slots++] - 1);
-  read_counts(report, starts, segments, counts);
-  return result;
 }
 
 }  // namespace dynemb::cuda

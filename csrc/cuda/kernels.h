@@ -38,12 +38,12 @@ int64_t pop_lowest(Shard& shard, int64_t n, int64_t highest_score, EvictionEntry
                    const Context& on);
 void put_back(Shard& shard, const EvictionEntry* entries, int64_t n, const Context& on);
 
-// ---- dedup_and_route.cu: each waits once ----
+// ---- dedup_and_route.cu: `check_offsets` waits once ----
 
 std::pair<int64_t, int64_t> check_offsets(const Features& features, const Context& on);
-DedupResult dedup_and_route(Features& features, int32_t* scratch, const Sets& sets,
-                            const Sets& parents, bool locating, int world, int64_t* counts,
-                            int32_t* order, int64_t* keys, const Context& on);
+void dedup_and_route(Features& features, int32_t* scratch, const Sets& sets, const Sets& parents,
+                     bool locating, int world, int64_t* report, int32_t* order, int64_t* keys,
+                     const Context& on);
 
 // ---- pool.cu, and accumulate.cu with segmented_sum.cu ----
 
@@ -63,20 +63,21 @@ void serve_rows(const std::vector<Shard*>& shards, bool evaluating, int world,
 void point_at_rows(const Sets& sets, int world, const int64_t* starts, const int64_t* counts,
                    const int32_t* order, const float* rows, const Context& on);
 
-// ---- routing.cu and gradients.cu: all but `pack_gradients` wait once ----
+// ---- routing.cu and gradients.cu: `merge_gradients` waits once ----
 
 void route_gradients(const Sets& sets, const std::vector<bool>& keep_own, int world,
-                     int64_t* counts, int32_t* order, const Context& on);
-void list_gradients(const Sets& sets, int64_t* counts, int32_t* order, const Context& on);
+                     int64_t* report, int32_t* order, const Context& on);
+void list_gradients(const Sets& sets, int replicas, int64_t* report, int32_t* order,
+                    const Context& on);
 void pack_gradients(const Sets& sets, const std::vector<bool>& bfloat16, int world,
                     const int64_t* starts, const int64_t* counts, const int32_t* order,
                     char* message, const Context& on);
 void merge_gradients(const Sets& sets, const std::vector<bool>& bfloat16, int world,
                      const int64_t* counts, const char* message, const Context& on);
 
-// ---- norms.cu and update.cu: each waits once ----
+// ---- norms.cu and update.cu: all but `sum_squares` wait once ----
 
-std::vector<double> sum_squares(const Sets& sets, const Context& on);
+void sum_squares(const Sets& sets, double* squares, const Context& on);
 std::vector<int64_t> count_zeros(const Sets& sets, const Context& on);
 std::pair<std::vector<int64_t>, std::vector<int64_t>> count_keys(const Sets& sets,
                                                                  const Context& on);

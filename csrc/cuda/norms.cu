@@ -42,7 +42,7 @@ __device__ double sum_part(const Summing& job, int64_t part, Team warp, const Of
 }
 
 template <class Of>
-std::vector<double> sum_over_gradients(const Sets& sets, const Context& on, const Of& of) {
+void sum_over_gradients(const Sets& sets, double* totals, const Context& on, const Of& of) {
   Batch<Summing> parts(on), wholes(on);
   int64_t total_parts = 0;
   for (size_t t = 0; t < sets.size(); ++t) {
@@ -60,7 +60,7 @@ std::vector<double> sum_over_gradients(const Sets& sets, const Context& on, cons
     wholes.add(job, 1, kWarp);
     total_parts += job.num_parts;
   }
-  double *sums = on.allocate<double>(total_parts), *totals = on.allocate<double>(sets.size());
+  double* sums = on.allocate<double>(total_parts);
   parts.run([=] __device__(const Summing& job, int64_t part, Team warp) {
     const double sum = sum_part(job, part, warp, of);
     if (warp.lane == 0) sums[job.first_part + part] = sum;
@@ -72,17 +72,18 @@ std::vector<double> sum_over_gradients(const Sets& sets, const Context& on, cons
     sum = warp.sum(sum);
     if (warp.lane == 0) totals[job.number] = sum;
   });
-  return on.download(totals, sets.size());
 }
 
 }  // namespace
 
-std::vector<double> sum_squares(const Sets& sets, const Context& on) {
-  return sum_over_gradients(sets, on, Square{});
+void sum_squares(const Sets& sets, double* squares, const Context& on) {
+  sum_over_gradients(sets, squares, on, Square{});
 }
 
 std::vector<int64_t> count_zeros(const Sets& sets, const Context& on) {
-  const std::vector<double> counts = sum_over_gradients(sets, on, IsZero{});
+  double* totals = on.allocate<double>(sets.size());
+  sum_over_gradients(sets, totals, on, IsZero{});
+  const std::vector<double> counts = on.download(totals, sets.size());
   return {counts.begin(), counts.end()};
 }
 

@@ -10,7 +10,7 @@ namespace dynemb::cuda {
 
 // The slots of one set that may be sent: `begin` to `end - 1`.
 struct Sender {
-  enum What { kUnfetched, kTouched };
+  enum What { kUnfetched, kTouched, kTouchedByReplica };
 
   WorkingSet set;
   ShardRanks shard_ranks;
@@ -21,11 +21,9 @@ struct Sender {
 };
 
 // Fills `order`, and `keys` unless it is null. Both have room for every slot that may be sent, once
-// for each rank that may get it. starts[i] gets the end of segment i - 1. It does not wait.
+// for each rank that may get it. `report` gets the number of slots, and then that of each segment.
+// It does not wait.
 void sort_by_rank(const std::vector<Sender>& senders, int world, int32_t* order, int64_t* keys,
-                  Count* starts, const Context& on);
-
-// The lengths of the segments, once the report that holds `starts` has arrived.
-void read_counts(const Report& report, const Count* starts, int64_t segments, int64_t* counts);
+                  Count* report, const Context& on);
 
 }  // namespace dynemb::cuda

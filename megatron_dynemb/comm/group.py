@@ -1,7 +1,7 @@
 """A group of ranks, and its collectives. Every operation opens with a handshake.
 
-Handshakes and sums are host tensors and go over gloo. Other messages go over the backend for the
-device that they are on. Shared memory can replace gloo's all-to-all.
+A group has one transport for its handshakes: gloo, shared memory, or for tables on GPUs NCCL. There
+a handshake takes its counts from the device, and costs the host the one wait that reads them.
 """
 
 import weakref
@@ -13,17 +13,25 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_dynemb.comm.handshake import JOINED_TAG, Handshake, Header, Report, explain, tag_of
+from megatron_dynemb.comm.handshake import (
+    HEADER_SIZE,
+    Handshake,
+    Header,
+    Report,
+    compose,
+    explain,
+    tag_of,
+)
 from megatron_dynemb.comm.objects import all_gather_object
 from megatron_dynemb.comm.shared_memory import SharedMemory
 from megatron_dynemb.comm.transfer import Transfer, reporting_lost_ranks
 from megatron_dynemb.errors import TableError
 from megatron_dynemb.kernels import HOST
-from megatron_dynemb.store import allocate
+from megatron_dynemb.store import allocate, upload
 
 T = TypeVar("T")
 
-_HEADER_SIZE = len(Header._fields)
+_NO_COUNTS = torch.empty((1, 0), dtype=torch.int64, device=HOST)
 
 
 class Group:
@@ -34,7 +42,10 @@ class Group:
     Attributes:
         ranks: The members' ranks in the job. `rank` is this one's position among them.
         sort_key: The order in which all ranks go through several groups.
-        async_process_group: For long asynchronous messages, so that handshakes need not queue.
+        handshake_device: Unless it is the CPU, the group has no backend for the host, and host
+            tensors travel by way of this device.
+        async_process_group: For prefetches and averages, so that handshakes need not queue behind
+            them.
     """
 
     def __init__(
@@ -43,12 +54,14 @@ class Group:
         rank: int = 0,
         process_group: Any = None,
         async_process_group: Any = None,
+        handshake_device: torch.device = HOST,
     ) -> None:
         self.ranks, self.rank, self.size = tuple(ranks), rank, len(ranks)
-        self.sort_key = self.ranks, False
+        self.sort_key = self.ranks, handshake_device.type, False
         self.shared_memory: SharedMemory | None = None
+        self.shared_memory_problem: str | None = None
         self._process_group, self.async_process_group = process_group, async_process_group
-        self.handshake_device = HOST
+        self.handshake_device = handshake_device
         self._num_counts = 1  # in a handshake; the first is for sizes that belong to no table
         self._label = ""  # of the last handshake
         self._last_error: Callable[[], TableError | None] = lambda: None  # a weak reference
@@ -62,9 +75,20 @@ class Group:
             group.handshake_device = torch.device(backends.partition(":")[0])
         return group
 
-    def use_shared_memory(self, memory: SharedMemory | None) -> None:
-        """Makes this the group of tables that ask for shared memory, even if there is none."""
-        self.shared_memory, self.sort_key = memory, (self.ranks, True)
+    def use_shared_memory(self, memory: SharedMemory | str) -> None:
+        """Takes the memory, or the reason why there is none."""
+        if isinstance(memory, str):
+            self.shared_memory_problem = memory
+        else:
+            self.shared_memory = memory
+        self.sort_key = self.ranks, self.handshake_device.type, True
+
+    def connect_in_background(self) -> None:
+        """Has NCCL make the second communicator now, and not in a step. Collective."""
+        if self.size > 1 and self.handshake_device is not HOST:
+            dist.all_reduce(
+                torch.zeros(1, device=self.handshake_device), group=self.async_process_group
+            )
 
     def new_table_index(self) -> int:
         """Adds a count to every later handshake. All ranks add theirs in the same order."""
@@ -80,53 +104,86 @@ class Group:
         *,
         device: torch.device = HOST,
         error: str | None = None,
+        read: Tensor | None = None,
+        on_read: Callable[[Tensor], None] | None = None,
     ) -> Handshake:
-        """Collective. Raises on all ranks if any passes an `error`, or is doing something else.
+        """Collective. Raises on all ranks if any has an `error`, or is doing something else.
 
         Args:
             table_indices: The tables of the counts, both ways. Unset, the result has all tables'.
-            send_counts_WT: How many items of each of those tables this rank will send to each.
+            send_counts_WT: How many items of each of those tables this rank will send to each. It
+                may be on a GPU.
             device: Where those items are. Ranks that differ in it would use different backends.
+            read: Flat int64 on a GPU, which the host needs too. It comes in the same copy.
+            on_read: Gets that copy, even if the handshake then raises. It raises a `TableError`
+                if the copy shows that this rank has failed, as must `header.failed`.
         """
         self._label = label
+        if self.size == 1 or not self._carries(send_counts_WT, read):
+            header, send_counts_WT, read = _read_first(header, send_counts_WT, read)
+            if read is not None and on_read is not None:
+                error, on_read = _error_of(on_read, read) or error, None
         if self.size == 1:
             if error is not None:
                 raise TableError(error)
-            counts_WT = (
-                allocate((1, 0), torch.int64, HOST) if send_counts_WT is None else send_counts_WT
+            return Handshake.alone(
+                _NO_COUNTS if send_counts_WT is None else send_counts_WT, header, read
             )
-            return Handshake.of(counts_WT, [header], 0)
+
         # Two models may have tables of one name, and only the indices tell them apart.
         plain = table_indices is None and device.type == "cpu"
         tag = tag_of(label if plain else f"{label} {table_indices} {device.type}")
-        # numpy, since a torch operation on so few numbers takes several times as long.
-        mine = np.zeros((self.size, _HEADER_SIZE + self._num_counts), np.int64)
-        mine[:, :_HEADER_SIZE] = header._replace(tag=tag, failed=error is not None)
-        if send_counts_WT is not None:
-            mine[:, _HEADER_SIZE:][:, table_indices] = send_counts_WT.numpy()
+        header = header._replace(tag=tag, failed=header.failed if error is None else 1)
         try:
-            theirs = self._exchange_handshakes(mine)
+            theirs, read = self._exchange(header, table_indices, send_counts_WT, read)
         except TableError as lost:
             raise TableError(error or str(lost)) from lost.__cause__
+        if read is not None and on_read is not None:
+            error = _error_of(on_read, read) or error
 
-        headers = [Header(*h) for h in theirs[:, :_HEADER_SIZE].tolist() if h[0] != JOINED_TAG]
-        joined = self.size - len(headers)
-        if any(h.failed or h.tag != headers[0].tag or (joined and not h.joinable) for h in headers):
+        counts = theirs[:, HEADER_SIZE:]
+        counts = counts if table_indices is None else counts[:, table_indices]
+        result = Handshake.of(
+            theirs[:, :HEADER_SIZE], torch.from_numpy(counts.copy(order="C")), read
+        )
+        if result is None:
             reports = self.all_gather_object(Report(self.ranks[self.rank], label, error))
             raise self._remember(TableError(explain(reports, dist.get_world_size())))
-        counts = theirs[:, _HEADER_SIZE:]
-        counts = counts if table_indices is None else counts[:, table_indices]
-        return Handshake.of(torch.from_numpy(counts.copy(order="C")), headers, joined)
+        return result
 
-    def _exchange_handshakes(self, mine: np.ndarray) -> np.ndarray:
-        message = torch.from_numpy(mine)
+    def _carries(self, *tensors: Tensor | None) -> bool:
+        """Whether these can go into a handshake from where they are."""
+        kind = self.handshake_device.type
+        return kind != "cpu" and any(t is not None and t.device.type == kind for t in tensors)
+
+    def _exchange(
+        self,
+        header: Header,
+        table_indices: Sequence[int] | None,
+        counts_WT: Tensor | None,
+        read: Tensor | None,
+    ) -> tuple[np.ndarray, Tensor | None]:
+        """Returns the other ranks' handshakes and `read`, on the host."""
+        shape = self.size, HEADER_SIZE + self._num_counts
+        mine, on_device = compose(header, table_indices, counts_WT, shape)
         if self.handshake_device is HOST:
             received = torch.from_numpy(theirs := np.empty_like(mine))
-            self._start(received, message, [], [], self._process_group).wait()
-            return theirs
-        ones = [1] * self.size
-        transfer = self.all_to_all_single(message.to(self.handshake_device), ones, ones)
-        return transfer.received.cpu().numpy()
+            self._start(received, torch.from_numpy(mine), [], [], self._process_group).wait()
+            return theirs, read
+        both = torch.from_numpy(np.append(mine, np.array(on_device.columns, np.int64)))
+        message, columns = upload(both, self.handshake_device).split(
+            [mine.size, len(on_device.columns)]
+        )
+        message = message.view(shape)
+        if on_device.columns:
+            message.index_copy_(1, columns, torch.cat(on_device.values, 1))
+        received = torch.empty_like(message)
+        with reporting_lost_ranks(self._label):
+            dist.all_to_all_single(received, message, group=self._process_group)
+        if read is None or read.is_cpu:
+            return received.cpu().numpy(), read
+        copy = torch.cat([received.view(-1), read]).cpu()
+        return copy[: mine.size].view(shape).numpy(), copy[mine.size :]
 
     def _remember(self, error: TableError) -> TableError:
         self._last_error = weakref.ref(error)  # its traceback would keep tensors alive
@@ -143,14 +200,24 @@ class Group:
         recv_counts: list[int],
         *,
         async_op: bool = False,
+        background: bool = False,
     ) -> Transfer:
-        """As torch's, for counts that a handshake has settled. Collective."""
+        """As torch's, for counts that all ranks know. Collective.
+
+        Args:
+            background: It is asynchronous, and later collectives do not queue behind it.
+        """
         if self.size == 1:
             return Transfer(message)
+        if message.is_cpu and self.handshake_device is not HOST:
+            staged = upload(message, self.handshake_device)
+            return Transfer(self.all_to_all_single(staged, send_counts, recv_counts).received.cpu())
         received = allocate((sum(recv_counts), *message.shape[1:]), message.dtype, message.device)
         arguments = received, message, recv_counts, send_counts
-        if async_op:
-            return self._start(*arguments, self.async_process_group)
+        if async_op or background:
+            return self._start(
+                *arguments, self.async_process_group if background else self._process_group
+            )
         if message.is_cpu:
             return Transfer(self._start(*arguments, self._process_group).wait())
         with reporting_lost_ranks(self._label):  # on the current stream
@@ -203,10 +270,48 @@ class Group:
         if self.size == 1:
             return values
         self.handshake(label)
-        total = torch.tensor(values, dtype=dtype, device=self.handshake_device)
-        with reporting_lost_ranks(label):
-            dist.all_reduce(total, group=self._process_group)
-        return total.tolist()
+        return self.all_reduce_(torch.tensor(values, dtype=dtype, device="cpu")).tolist()
+
+    def all_reduce_(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+        """Reduces in place. Collective, and follows a handshake. A GPU's tensor costs no wait."""
+        if self.size == 1:
+            return tensor
+        if tensor.is_cpu and self.handshake_device is not HOST:
+            return tensor.copy_(self.all_reduce_(upload(tensor, self.handshake_device), op))
+        with reporting_lost_ranks(self._label):
+            dist.all_reduce(tensor, op, self._process_group)
+        return tensor
+
+    def sum_by_table(
+        self, label: str, table_indices: Sequence[int], values_T: Tensor
+    ) -> list[float]:
+        """Returns the sums of the ranks' float64, which travel in a handshake as its counts."""
+        bits_WT = values_T.view(torch.int64).expand(self.size, -1)
+        handshake = self.handshake(label, table_indices, bits_WT, device=values_T.device)
+        return handshake.recv_counts_WT.contiguous().view(torch.float64).sum(0).tolist()
+
+
+def _read_first(
+    header: Header, counts_WT: Tensor | None, read: Tensor | None
+) -> tuple[Header, Tensor | None, Tensor | None]:
+    """Brings all of a handshake's tensors to the host, in one copy."""
+    if read is None and (counts_WT is None or counts_WT.is_cpu):
+        return header, counts_WT, read
+    items: list[Any] = [header.failed, header.volume, counts_WT, read]
+    if tensors := [item for item in items if isinstance(item, Tensor) and not item.is_cpu]:
+        flat = torch.cat([tensor.reshape(-1) for tensor in tensors]).cpu()
+        copies = dict(zip(tensors, flat.split([t.numel() for t in tensors]), strict=True))
+        items = [copies[i].view(i.shape) if i in copies else i for i in items]
+    failed, volume, counts_WT, read = items
+    return header._replace(failed=int(failed), volume=int(volume)), counts_WT, read
+
+
+def _error_of(on_read: Callable[[Tensor], None], read: Tensor) -> str | None:
+    try:
+        on_read(read)
+    except TableError as error:
+        return str(error)
+    return None
 
 
 ALONE = Group()

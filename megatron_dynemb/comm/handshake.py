@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+import numpy as np
 from torch import Tensor
 
 JOINED = "no more batches (de.join)"
@@ -26,15 +27,21 @@ JOINED_TAG = tag_of(JOINED)
 
 
 class Header(NamedTuple):
-    """What a rank tells all others, besides its send counts."""
+    """What a rank tells all others, besides its send counts.
+
+    `failed` and `volume` may be one-element tensors that a kernel is still writing.
+    """
 
     tag: int = 0  # a hash of the operation's label
-    failed: int = 0
+    failed: int | Tensor = 0
     joinable: int = 0  # if a rank in `de.join` can take part, the index of one of the tables
     full: int = 0  # a working set is past its bound
     evaluating: int = 0  # missing keys may read as zeros
     pooling: int = 0  # unless 0, this rank would pool bags on their owners
-    volume: int = 0  # how much this rank is about to send
+    volume: int | Tensor = 0  # how much this rank is about to send
+
+
+HEADER_SIZE = len(Header._fields)
 
 
 class Handshake(NamedTuple):
@@ -48,14 +55,56 @@ class Handshake(NamedTuple):
     pooling_alike: bool  # every rank is here, and has the same `pooling` in its header
     joined: int  # how many ranks are in `de.join`
     table_index: int  # of one of the tables, if the operation is joinable
+    read: Tensor | None  # the host's copy of what the handshake was given to read
 
     @classmethod
-    def of(cls, recv_counts_WT: Tensor, headers: list[Header], joined: int) -> Self:
-        """Takes the headers of the ranks that have not joined."""
-        most = Header(*map(max, Header(), *headers)) if headers else Header()
-        flags = bool(most.full), bool(most.evaluating), bool(most.pooling)
-        alike = not joined and all(header.pooling == most.pooling for header in headers)
-        return cls(recv_counts_WT, most.volume, *flags, alike, joined, most.joinable)
+    def alone(cls, counts_1T: Tensor, header: Header, read: Tensor | None) -> Self:
+        flags = bool(header.full), bool(header.evaluating), bool(header.pooling)
+        return cls(counts_1T, int(header.volume), *flags, True, 0, header.joinable, read)
+
+    @classmethod
+    def of(cls, headers_WH: np.ndarray, recv_counts_WT: Tensor, read: Tensor | None) -> Self | None:
+        """Returns None if a rank has failed, or if the ranks are doing different things."""
+        here = headers_WH[headers_WH[:, 0] != JOINED_TAG]
+        joined, low, high = len(headers_WH) - len(here), Header(), Header()
+        if len(here):
+            low, high = Header(*here.min(0).tolist()), Header(*here.max(0).tolist())
+            if low.failed or high.failed or low.tag != high.tag or (joined and not low.joinable):
+                return None
+        flags = bool(high.full), bool(high.evaluating), bool(high.pooling)
+        alike = not joined and low.pooling == high.pooling
+        return cls(recv_counts_WT, int(high.volume), *flags, alike, joined, high.joinable, read)
+
+
+class DeviceParts(NamedTuple):
+    """The columns of a handshake's message that are on a GPU, and their values."""
+
+    columns: list[int]
+    values: list[Tensor]  # each with a row for every rank
+
+
+def compose(
+    header: Header,
+    table_indices: Sequence[int] | None,
+    counts_WT: Tensor | None,
+    shape: tuple[int, int],
+) -> tuple[np.ndarray, DeviceParts]:
+    """Lays a handshake out: for each rank, the header and then a count for each table index."""
+    # numpy, since a torch operation on so few numbers takes several times as long.
+    message, parts = np.zeros(shape, np.int64), DeviceParts([], [])
+    for name in ("failed", "volume"):
+        if isinstance(value := getattr(header, name), Tensor):
+            parts.columns.append(Header._fields.index(name))
+            parts.values.append(value.expand(shape[0], 1))
+            header = header._replace(**{name: 0})
+    message[:, :HEADER_SIZE] = header
+    if counts_WT is not None and table_indices is not None:
+        if counts_WT.is_cpu:
+            message[:, HEADER_SIZE:][:, table_indices] = counts_WT.numpy()
+        else:
+            parts.columns.extend(HEADER_SIZE + index for index in table_indices)
+            parts.values.append(counts_WT)
+    return message, parts
 
 
 class Report(NamedTuple):

@@ -11,7 +11,18 @@ from megatron_dynemb.comm.process_groups import timeout_of
 
 T = TypeVar("T")
 
-_gloo_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # for each default process group
+# For each default process group that has no gloo, the one that has. None if gloo is disabled.
+_gloo_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+def disable_gloo() -> None:
+    """From now on, makes no gloo process group in a job that runs over another backend."""
+    if "cpu:" not in dist.get_backend_config():
+        _gloo_groups[dist.group.WORLD] = None
+
+
+def may_use_gloo() -> bool:
+    return _gloo_groups.get(dist.group.WORLD, True) is not None
 
 
 def world() -> Group:
@@ -22,7 +33,7 @@ def world() -> Group:
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return ALONE
     default: Any = dist.group.WORLD
-    if "cpu:" in dist.get_backend_config(default):
+    if "cpu:" in dist.get_backend_config(default) or not may_use_gloo():
         return Group.over(default)
     if default not in _gloo_groups:
         _gloo_groups[default] = dist.new_group(timeout=timeout_of(default), backend="gloo")

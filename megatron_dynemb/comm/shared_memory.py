@@ -10,7 +10,6 @@ import mmap
 import os
 import tempfile
 import time
-import warnings
 import weakref
 from contextlib import suppress
 from datetime import timedelta
@@ -90,8 +89,8 @@ class SharedMemory:
         return True
 
 
-def connect(group: Any, timeout: timedelta) -> SharedMemory | None:
-    """Collective over the group. If any rank cannot map the memory, all warn and return None."""
+def connect(group: Any, timeout: timedelta) -> SharedMemory | str:
+    """Collective over the group. If any rank cannot map the memory, all return why in its place."""
     rank, path, memory, problem = group.rank(), None, None, None
     try:
         if rank == 0:
@@ -110,8 +109,6 @@ def connect(group: Any, timeout: timedelta) -> SharedMemory | None:
         if path is not None:
             with suppress(OSError):
                 os.unlink(path)  # the memory lasts while it is mapped
-    if not any(problems):
+    if memory is not None and not any(problems):
         return memory
-    cause = next(filter(None, problems))
-    warnings.warn(f"tables use gloo, since ranks cannot share {FOLDER} ({cause})", stacklevel=2)
-    return None
+    return f"ranks cannot share {FOLDER} ({next(filter(None, problems))})"

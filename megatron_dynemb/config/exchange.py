@@ -22,14 +22,17 @@ class Exchange:
     """Where sum and mean bags are pooled: on the rows' owners, or here from fetched rows."""
     working_set_bytes: int | None = None
     """Past this size, the next lookup first sends gradients to their owners and frees the slots."""
-    shared_memory: bool = False
-    """Groups of ranks on one host pass host messages through /dev/shm, not gloo's sockets."""
+    shared_memory: bool | Literal["auto"] = "auto"
+    """Groups of ranks on one host pass host messages through /dev/shm, not gloo's sockets.
+
+    "auto" follows the model's tables that say True or False, and else is on for tables on the CPU.
+    """
 
     def _check(self) -> None:
         check_choice("Exchange.mode", self.mode, "deferred", "immediate")
         check_choice("Exchange.dtype", self.dtype, torch.float32, torch.bfloat16)
         check_choice("Exchange.pooling", self.pooling, "auto", "owner", "rows")
-        check_choice("Exchange.shared_memory", self.shared_memory, True, False)
+        check_choice("Exchange.shared_memory", self.shared_memory, "auto", True, False)
         check_number("Exchange.scale", self.scale)
         if self.bucket_bytes is not None:
             check_integer("Exchange.bucket_bytes", self.bucket_bytes, 0)

@@ -1,27 +1,41 @@
 """Kernels that fill and read the messages of the gradient exchange."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from megatron_dynemb.kernels.library import HOST, SetView, address, device_of, empty, native, run
+from megatron_dynemb.kernels.library import SetView, address, device_of, empty, native, run
 
 
-def route(
-    sets: list[SetView], keep_own: list[bool], max_slots: int, world: int
-) -> tuple[Tensor, Tensor]:
-    """Sorts the touched slots by owner. Returns `counts_WT`, and the slots in that order."""
-    device, counts_WT = device_of(sets), empty((world, len(sets)), torch.int64, HOST)
-    order = empty(max_slots, torch.int32, device)
-    run(device, native.route_gradients, sets, keep_own, world, address(counts_WT), address(order))
-    return counts_WT, order
+class SortedSlots(NamedTuple):
+    """Slots in the order of a message. Both tensors are on the device, which is not waited for."""
+
+    order: Tensor
+    report: Tensor
+    """How many there are in all, and then the flat `counts_WT`."""
 
 
-def list_touched(sets: list[SetView]) -> tuple[Tensor, Tensor]:
-    """Returns `counts_1T`, and all touched slots."""
-    device, counts_1T = device_of(sets), empty((1, len(sets)), torch.int64, HOST)
-    order = empty(sum(view.size for view in sets), torch.int32, device)
-    run(device, native.list_gradients, sets, address(counts_1T), address(order))
-    return counts_1T, order
+def route(sets: list[SetView], keep_own: list[bool], max_slots: int, world: int) -> SortedSlots:
+    """Sorts the touched slots by owner."""
+    order, report = result = _room_for(sets, max_slots, world)
+    run(
+        order.device, native.route_gradients, sets, keep_own, world, address(report), address(order)
+    )
+    return result
+
+
+def deal(sets: list[SetView], replicas: int) -> SortedSlots:
+    """Sorts the touched slots by the replica that sums their key."""
+    order, report = result = _room_for(sets, sum(view.size for view in sets), replicas)
+    run(order.device, native.list_gradients, sets, replicas, address(report), address(order))
+    return result
+
+
+def _room_for(sets: list[SetView], max_slots: int, world: int) -> SortedSlots:
+    device = device_of(sets)
+    report = empty(1 + world * len(sets), torch.int64, device)
+    return SortedSlots(empty(max_slots, torch.int32, device), report)
 
 
 def record_bytes(working_set: SetView, columns: int, bfloat16: bool) -> int:

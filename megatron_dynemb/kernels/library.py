@@ -1,5 +1,6 @@
 """Loads the compiled code, and runs a kernel on the device that holds its data."""
 
+import ctypes
 import functools
 import importlib
 from collections.abc import Callable, Sequence
@@ -101,10 +102,16 @@ def run(
         scratch.append(torch.empty(size, dtype=torch.uint8, device=device))
         return scratch[-1].data_ptr()
 
+    def upload(source: int, size: int) -> int:
+        pinned = torch.empty(size, dtype=torch.uint8, device=HOST, pin_memory=True)
+        ctypes.memmove(pinned.data_ptr(), source, size)
+        scratch.append(pinned.to(device, non_blocking=True))
+        return scratch[-1].data_ptr()
+
     with runtime.device(device):
         stream = runtime.current_stream(device).cuda_stream
         twin = getattr(kernels, kernel.__name__)
-        return twin(*arguments, kernels.Context(device.index, stream, allocate))
+        return twin(*arguments, kernels.Context(device.index, stream, allocate, upload))
 
 
 def instruction_sets() -> list[str]:

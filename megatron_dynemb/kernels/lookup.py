@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from megatron_dynemb.kernels.library import (
-    HOST,
     NULL,
     SetView,
     ShardView,
@@ -62,7 +61,7 @@ class Features:
     """
 
     def __init__(self, features: Sequence[Feature], sets: Sequence[SetView]) -> None:
-        self._native = native.Features()
+        self._native, self._count = native.Features(), len(features)
         add = self._native.add
         for f, working_set in zip(features, sets, strict=True):
             offsets = f.offsets
@@ -88,24 +87,19 @@ class Features:
 
     def dedup_and_route(
         self, sets: list[SetView], parents: list[SetView], locating: bool, world: int, max_keys: int
-    ) -> DedupResult:
-        """Gives each distinct id a slot, and finds the owner or the row of each new slot.
-
-        On a GPU, this is the one time that a lookup waits.
-        """
+    ) -> "Dedup":
+        """Gives each distinct id a slot, and finds the owner or the row of each new slot."""
         self._device = device = device_of(sets)
         self._slots = empty(native.scratch_size(self._native), torch.int32, device)
+        dedup = Dedup(self._native, self._count, sets, world, max_keys, device)
         arguments = self._native, address(self._slots), sets, parents, locating, world
-        if world == 1:
-            routes, found = None, run(device, native.dedup_and_route, *arguments, NULL, NULL, NULL)
-        else:
-            counts_WT = empty((world, len(sets)), torch.int64, HOST)
-            slots, keys = empty(max_keys, torch.int32, device), empty(max_keys, torch.int64, device)
-            outputs = address(counts_WT), address(slots), address(keys)
-            found = run(device, native.dedup_and_route, *arguments, *outputs)
-            routes = Routes(counts_WT, slots, keys[: int(counts_WT.numpy().sum())])
-        bad = found.bad_offset
-        return DedupResult(None if bad[0] < 0 else bad, found.copies, found.borrowed, routes)
+        routes = (NULL, NULL) if world == 1 else (address(dedup.slots), address(dedup.keys))
+        run(device, native.dedup_and_route, *arguments, address(dedup.report), *routes)
+        return dedup
+
+    def retarget(self, sets: Sequence[SetView]) -> None:
+        """Gives each feature another set, which has its keys in the same slots."""
+        self._native.retarget(sets)
 
     def last_slot(self, feature: int) -> int:
         return self._native.last_slot(feature)
@@ -122,6 +116,54 @@ class Features:
         arguments = self._native, feature, address(grad), address(out)
         run(self._device, native.weight_gradients, *arguments)
         return out
+
+
+class Dedup:
+    """What `dedup_and_route` has left on the device. The sets are unusable until `finish`.
+
+    Attributes:
+        report: `DedupReport` of csrc/common/batch.h. The properties are parts of it.
+    """
+
+    def __init__(
+        self,
+        features: native.Features,
+        num_features: int,
+        sets: list[SetView],
+        world: int,
+        max_keys: int,
+        device: torch.device,
+    ) -> None:
+        self._features, self._sets, self._world = features, sets, world
+        self._counts = slice(1, 1 + world * len(sets))
+        self.report = empty(2 + (world + 3) * len(sets) + num_features, torch.int64, device)
+        if world > 1:
+            self.slots = empty(max_keys, torch.int32, device)
+            self.keys = empty(max_keys, torch.int64, device)
+
+    @property
+    def num_keys(self) -> Tensor:
+        return self.report[0]
+
+    @property
+    def counts_WT(self) -> Tensor:
+        return self.report[self._counts].view(self._world, -1)
+
+    @property
+    def bad_offset(self) -> Tensor:
+        """0 unless there is one."""
+        return self.report[self._counts.stop]
+
+    def finish(self, report: Tensor) -> DedupResult:
+        """Takes the host's copy of the report."""
+        found = native.finish_dedup(self._features, self._sets, self._world, address(report))
+        routes = None
+        if self._world > 1:
+            numbers = report.numpy()
+            counts_WT = torch.from_numpy(numbers[self._counts].reshape(self._world, -1))
+            routes = Routes(counts_WT, self.slots, self.keys[: numbers[0]])
+        bad = found.bad_offset
+        return DedupResult(None if bad[0] < 0 else bad, found.copies, found.borrowed, routes)
 
 
 def rebuild_slot_map(working_set: SetView) -> None:

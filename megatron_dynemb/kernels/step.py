@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from megatron_dynemb.kernels.library import NULL, SetView, address, device_of, native, run
+from megatron_dynemb.kernels.library import NULL, SetView, address, device_of, empty, native, run
 
 _RULES = {rule.name: rule for rule in native.Rule}
 
@@ -24,8 +25,11 @@ class Update(NamedTuple):
     step: int
 
 
-def sum_squares(sets: list[SetView]) -> list[float]:
-    return run(device_of(sets), native.sum_squares, sets)
+def sum_squares(sets: list[SetView]) -> Tensor:
+    """Returns float64 on the sets' device, and does not wait."""
+    squares_T = empty(len(sets), torch.float64, device := device_of(sets))
+    run(device, native.sum_squares, sets, address(squares_T))
+    return squares_T
 
 
 def count_zeros(sets: list[SetView]) -> list[int]:

@@ -11,7 +11,6 @@ from torch import nn
 
 from megatron_dynemb.comm import job
 from megatron_dynemb.comm.group import raise_on_all_ranks
-from megatron_dynemb.comm.process_groups import timeout_of
 from megatron_dynemb.errors import table_error
 from megatron_dynemb.mcore import compat, ddp
 from megatron_dynemb.mcore.checkpoint import sharded_state
@@ -51,12 +50,13 @@ def attach_checked(
         tp_size=tp.size(),
         tie_stages=True,
     )
+    follow_gloo_setting()
     with raise_on_all_ranks(setup.LABEL, job.world()):
         tables = states_of(chunks)
         for table in tables:
             _check_support(table, chunks, context, tp.size() * dp_cp.size(), pp.size())
             check(table)
-    names = setup.place_tables(tables, context, timeout_of(dp_cp))
+    names = setup.place_tables(tables, context, dp_cp)
     wait_after_forward(chunks)
     for table in tables:
         table.set_timers(lambda: config.timers)  # `pretrain` sets them later
@@ -67,6 +67,12 @@ def attach_checked(
     if names:
         sharded_state.extend(chunks)
     return names
+
+
+def follow_gloo_setting() -> None:
+    """Under `--disable-gloo-process-groups`, Megatron has made no gloo group, and neither do we."""
+    if parallel_state.is_initialized() and parallel_state._DATA_PARALLEL_GROUP_GLOO is None:
+        job.disable_gloo()
 
 
 def _groups(chunk: nn.Module, pg_collection: Any) -> list[Any]:

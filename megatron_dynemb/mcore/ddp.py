@@ -11,7 +11,6 @@ from torch import Tensor
 
 from megatron_dynemb.errors import table_error
 from megatron_dynemb.nn.table import Table
-from megatron_dynemb.table.groups import by_group, label_of
 from megatron_dynemb.table.sharded_table import ShardedTable
 from megatron_dynemb.train import grad_norm, grad_sync
 
@@ -60,22 +59,18 @@ class DistributedDataParallel(distributed.DistributedDataParallel):
     def _check_gradients(self, tables: Sequence[ShardedTable]) -> None:
         """Megatron's checks of a gradient bucket, on each table. All its ranks see one norm."""
         machine = get_rerun_state_machine()
-        for group, members in by_group(tables):
-            label = label_of("gradient check", members)
-            squares = group.all_reduce(grad_norm.local_squares(members), torch.float64, label=label)
-            for table, norm in zip(
-                members, torch.tensor(squares, device="cpu").sqrt(), strict=True
-            ):
-                # Megatron allows this much for kernels that are not deterministic.
-                validate = partial(machine.validate_result, result=norm, tolerance=0.001)
-                where = f"in the gradient of table {table.name!r}"
-                if self.ddp_config.check_for_nan_in_grad:
-                    validate(rejection_func=torch.isnan, message=f"found NaN {where}", fatal=True)
-                    validate(rejection_func=torch.isinf, message=f"found Inf {where}", fatal=True)
-                if self.ddp_config.check_for_large_grads:
-                    is_large = partial(_is_large, where)
-                    message = f"found unexpectedly large values {where}"
-                    validate(rejection_func=is_large, message=message, fatal=False)
+        for table, square in grad_norm.shard_group_squares("gradient check", tables).items():
+            norm = torch.tensor(square, device="cpu").sqrt()
+            # Megatron allows this much for kernels that are not deterministic.
+            validate = partial(machine.validate_result, result=norm, tolerance=0.001)
+            where = f"in the gradient of table {table.name!r}"
+            if self.ddp_config.check_for_nan_in_grad:
+                validate(rejection_func=torch.isnan, message=f"found NaN {where}", fatal=True)
+                validate(rejection_func=torch.isinf, message=f"found Inf {where}", fatal=True)
+            if self.ddp_config.check_for_large_grads:
+                is_large = partial(_is_large, where)
+                message = f"found unexpectedly large values {where}"
+                validate(rejection_func=is_large, message=message, fatal=False)
 
 
 def _is_large(context: str, norm: Tensor) -> bool:

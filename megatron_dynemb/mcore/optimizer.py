@@ -8,6 +8,7 @@ from megatron.core import optimizer as stock
 from megatron.core.optimizer.optimizer import ChainedOptimizer
 from torch import nn
 
+from megatron_dynemb.comm import job
 from megatron_dynemb.errors import TableError
 from megatron_dynemb.mcore.attach import attach_checked
 from megatron_dynemb.mcore.checkpoint import sharded_state, torch_adam
@@ -28,6 +29,8 @@ def get_megatron_optimizer(
         config, model_chunks, *args, **kwargs
     )
     pg_collection = call.arguments.get("pg_collection")
+    if not call.arguments.get("use_gloo_process_groups", True):
+        job.disable_gloo()
     names = attach_checked(model_chunks, pg_collection, lambda table: resolve_rule(table, config))
     dense = stock.get_megatron_optimizer(*call.args, **call.kwargs)
     if not names:
@@ -63,7 +66,7 @@ class OptimizerWithTables(ChainedOptimizer):
             child._unscale_main_grads_and_check_for_nan = self._sparse.extend_overflow_check(check)
 
     def prepare_grads(self) -> bool:
-        self._sparse.compute_grad_norm(float(self.get_loss_scale()))  # before a scaler changes it
+        self._sparse.compute_grad_norm(self.get_loss_scale())  # before a scaler changes it
         return super().prepare_grads()
 
     def step(self) -> tuple[bool, Any, Any]:

@@ -1,6 +1,5 @@
 """A rank's tables as one `MegatronOptimizer`. Every rank has one, with or without tables."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from megatron_dynemb.config import SGD, Adam, OptimizerRule
 from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.mcore import compat
 from megatron_dynemb.nn.optimizer import TableOptimizer
+from megatron_dynemb.store import upload
 from megatron_dynemb.table.sharded_table import ShardedTable
 from megatron_dynemb.train import grad_norm, update
 
@@ -77,7 +77,7 @@ class SparseOptimizer(compat.ProxyOptimizer):
         self.grad_stats_parallel_group = dist.group.WORLD
         self._tables, self._skips_on_overflow = tables, skips_on_overflow
         self._norm, self._clip = _proxy(counts_in_norm=True), _proxy(counts_in_norm=False)
-        self._loss_scale, self._overflowed = 1.0, False
+        self._loss_scale, self._overflowed = self.get_loss_scale().double(), False
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -86,19 +86,25 @@ class SparseOptimizer(compat.ProxyOptimizer):
     def get_parameters(self) -> list[nn.Parameter]:
         return [self._norm, self._clip]
 
-    def compute_grad_norm(self, loss_scale: float) -> None:
-        """Finalizes if nothing has, and takes the norm. With a loss scaler, all ranks reduce."""
+    def compute_grad_norm(self, loss_scale: Tensor) -> None:
+        """Finalizes if nothing has, and leaves the norm on the device.
+
+        With a loss scaler, all ranks of the job also learn whether any table has overflowed.
+        """
         self.optimizer._finalize()
         update.reserve(self._tables)  # if it fails, the dense parameters have not moved either
-        squares = dict(zip(self._tables, grad_norm.local_squares(self._tables), strict=True))
-        counted = sum(squares[t] * t.placement.norm_share for t in self.optimizer._clipped)
-        self._loss_scale = loss_scale
-        _gradient(self._norm).copy_(
-            torch.tensor(math.sqrt(counted) / loss_scale, dtype=torch.float64, device="cpu")
+        device, clipped = self._norm.device, self.optimizer._clipped
+        tables = list(dict.fromkeys([*clipped, *self._tables]))
+        squares_T = grad_norm.local_squares(tables)
+        shares = torch.tensor(
+            [t.placement.norm_share for t in clipped], dtype=torch.float64, device="cpu"
         )
+        counted = (squares_T[: len(clipped)] * upload(shares, squares_T.device)).sum()
+        self._loss_scale = loss_scale.to(device, torch.float64, copy=True).view(1)
+        _gradient(self._norm).copy_(counted.sqrt().to(device) / self._loss_scale)
         _gradient(self._clip).fill_(1.0)
         if self._skips_on_overflow:
-            self._overflowed = self._sum_over_job(not math.isfinite(sum(squares.values()))) > 0
+            self._overflowed = self._sum_over_job(~squares_T.sum().isfinite()) > 0
 
     def extend_overflow_check(self, dense_check: Callable[[], bool]) -> Callable[[], bool]:
         return lambda: dense_check() or self._overflowed
@@ -111,9 +117,10 @@ class SparseOptimizer(compat.ProxyOptimizer):
         return self._sum_over_job(sum(count * table.placement.norm_share for count, table in zeros))
 
     def step_with_ready_grads(self) -> bool:
-        clip, clipped = float(_gradient(self._clip)), set(self.optimizer._clipped)
+        clip, loss_scale = torch.cat([_gradient(self._clip).double(), self._loss_scale]).tolist()
+        clipped = set(self.optimizer._clipped)
         for table in self._tables:
-            table.step.scale((clip if table in clipped else 1.0) / self._loss_scale)
+            table.step.scale((clip if table in clipped else 1.0) / loss_scale)
         self.optimizer.step()
         return True
 
@@ -129,8 +136,8 @@ class SparseOptimizer(compat.ProxyOptimizer):
     def reload_model_params(self, state_dict: Any = None) -> None:
         """Rows are their own master copy."""
 
-    def _sum_over_job(self, value: float) -> float:
-        total = torch.tensor([float(value)], dtype=torch.float64, device=self._norm.device)
+    def _sum_over_job(self, value: float | Tensor) -> float:
+        total = torch.as_tensor(value, dtype=torch.float64, device=self._norm.device).view(1)
         dist.all_reduce(total, group=self.grad_stats_parallel_group)
         return float(total)
 

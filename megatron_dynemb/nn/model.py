@@ -12,7 +12,6 @@ from torch import nn
 
 from megatron_dynemb.comm import job
 from megatron_dynemb.comm.group import Group, raise_on_all_ranks
-from megatron_dynemb.comm.process_groups import timeout_of
 from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.nn.registry import unify
 from megatron_dynemb.nn.table import Table
@@ -70,7 +69,7 @@ def shard(model: Model, group: dist.ProcessGroup | None = None) -> None:
                 raise table_error(table.name, "it is already sharded over other ranks")
     mean_scale = 1 / len(ranks) if isinstance(ranks, tuple) else 1.0
     context = ParallelContext(stage=ranks, mean_scale=mean_scale)
-    setup.place_tables(tables, context, timeout_of(process_group))
+    setup.place_tables(tables, context, process_group)
     wait_after_forward(model)
 
 

@@ -15,6 +15,7 @@ from megatron_dynemb.nn import step_guard
 from megatron_dynemb.nn.model import Model, shard, states_of
 from megatron_dynemb.policies import capacity
 from megatron_dynemb.records import restore, state_dicts
+from megatron_dynemb.store import upload
 from megatron_dynemb.table.groups import all_groups, label_of
 from megatron_dynemb.table.sharded_table import ShardedTable
 from megatron_dynemb.train import grad_norm, grad_sync, update
@@ -152,14 +153,18 @@ class EmbeddingOptimizer(TableOptimizer):
         self._finalize()
         dense = [dense_parameters] if isinstance(dense_parameters, Tensor) else [*dense_parameters]
         grads = [parameter.grad for parameter in dense if parameter.grad is not None]
-        squares = float(torch.nn.utils.get_total_norm(grads)) ** 2
-        squares += sum(grad_norm.total_squares(self._clipped))
+        dense_norm = torch.nn.utils.get_total_norm(grads)
+        # The wait for the tables' norms covers this copy too, if they are on its device.
+        covered = bool(self._clipped) and dense_norm.device == self._tables[0].device
+        dense_norm = dense_norm.to("cpu", non_blocking=covered)
+        squares = sum(grad_norm.total_squares(self._clipped)) + float(dense_norm) ** 2
         norm = torch.tensor(squares**0.5, dtype=torch.float32, device="cpu")
-        torch.nn.utils.clip_grads_with_norm_(dense, max_norm, norm)
+        on_device = upload(norm, self._tables[0].device)
+        torch.nn.utils.clip_grads_with_norm_(dense, max_norm, on_device)
         factor = float((max_norm / (norm + 1e-6)).clamp(max=1.0))
         for table in self._clipped:
             table.step.scale(factor)
-        return norm.to(self._tables[0].device)
+        return on_device
 
 
 def _new_group(table: ShardedTable, rule: OptimizerRule, lr: float) -> dict[str, Any]:

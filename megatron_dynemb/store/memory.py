@@ -30,6 +30,11 @@ def allocate_pinned(size: tuple[int, int], dtype: torch.dtype) -> Tensor:
         return torch.empty(size, dtype=dtype, device="cpu", pin_memory=True)
 
 
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Returns a host tensor on the device. Unlike `.to(device)`, it does not wait for a GPU."""
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
 def wait_for_device(device: torch.device) -> None:
     """Must precede the host's use of pinned memory, and its freeing: torch sees no kernel's use."""
     if device != kernels.HOST:

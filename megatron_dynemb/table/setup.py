@@ -2,16 +2,18 @@
 
 import os
 import socket
+import warnings
 from collections.abc import Iterable, Sequence
-from datetime import timedelta
 from typing import NamedTuple
+
+import torch.distributed as dist
 
 from megatron_dynemb.comm import job, process_groups
 from megatron_dynemb.comm.group import ALONE, Group
-from megatron_dynemb.comm.process_groups import Ranks
+from megatron_dynemb.comm.process_groups import Ranks, Transport
 from megatron_dynemb.config import TableSpec
 from megatron_dynemb.errors import table_error
-from megatron_dynemb.table import groups, planner
+from megatron_dynemb.table import groups, planner, transports
 from megatron_dynemb.table.placement import ParallelContext, Placement
 from megatron_dynemb.table.sharded_table import ShardedTable
 
@@ -23,15 +25,16 @@ class _Report(NamedTuple):
     host: object
     specs: dict[str, TableSpec]  # of all the rank's tables
     unplaced: set[str]
+    device_types: set[str]
 
 
 def place_tables(
-    tables: Sequence[ShardedTable], context: ParallelContext, timeout: timedelta
+    tables: Sequence[ShardedTable], context: ParallelContext, like: dist.ProcessGroup
 ) -> list[str]:
     """Places the tables that have no place yet, and returns the names of all ranks' tables.
 
     Collective over all ranks of the job, also those without tables. If the ranks' definitions
-    differ, all raise and nothing is placed.
+    differ, all raise and nothing is placed. New process groups take their options from `like`.
     """
     reports = job.gather(LABEL, lambda: _report(tables, context))
     stages: dict[object, list[int]] = {}
@@ -39,13 +42,18 @@ def place_tables(
         stages.setdefault(report.stage, []).append(rank)
     _check_definitions(reports, stages, context.tie_stages)
 
+    by_rank = transports.choose(reports)
+
     # Stages that are not tied have tables of their own, whatever their names.
     together = [list(stages.values())] if context.tie_stages else [[s] for s in stages.values()]
     hosts, by_name = [report.host for report in reports], {table.name: table for table in tables}
     plans = [planner.plan(_unplaced(reports, some), hosts, context.tp_size) for some in together]
     for name, plan in (item for each in plans for item in sorted(each.items())):
         spec = reports[plan.groups[0][0][0]].specs[name]
-        shard_group, replicas, averaging = _make_groups(spec, plan.groups, hosts, timeout)
+        transport, *others = {by_rank[stage[0][0]] for stage in plan.groups}
+        if others:
+            raise table_error(name, "the stages that share it must agree on Exchange.shared_memory")
+        shard_group, replicas, averaging = _make_groups(spec, plan.groups, hosts, transport, like)
         if shard_group is not None:
             placement = Placement(
                 context=context,
@@ -56,6 +64,7 @@ def place_tables(
             )
             by_name[name].place(placement)
             groups.enroll(by_name[name])
+            _connect(by_name[name])
     return sorted({name for report in reports for name in report.specs})
 
 
@@ -67,7 +76,17 @@ def _report(tables: Sequence[ShardedTable], context: ParallelContext) -> _Report
             raise table_error(table.name, problem)
     host = socket.gethostname(), os.environ.get("GROUP_RANK")  # torchrun's number of the node
     specs = {table.name: table.spec for table in tables}
-    return _Report(context.stage, host, specs, {table.name for table in unplaced})
+    device_types = {table.device.type for table in tables}
+    return _Report(context.stage, host, specs, {table.name for table in unplaced}, device_types)
+
+
+def _connect(table: ShardedTable) -> None:
+    """Warns of shared memory that was asked for in vain, and connects replicas that average."""
+    placement = table.placement
+    for group in (placement.shard_group, placement.replica_group, placement.averaging_group):
+        if table.spec.exchange.shared_memory is True and group.shared_memory_problem:
+            warnings.warn(f"tables use gloo, since {group.shared_memory_problem}", stacklevel=2)
+    placement.averaging_group.connect_in_background()
 
 
 def _unplaced(
@@ -82,14 +101,18 @@ def _unplaced(
 
 
 def _make_groups(
-    spec: TableSpec, by_stage: list[list[Ranks]], hosts: list[object], timeout: timedelta
+    spec: TableSpec,
+    by_stage: list[list[Ranks]],
+    hosts: list[object],
+    transport: Transport,
+    like: dist.ProcessGroup,
 ) -> tuple[Group | None, Group | None, Group | None]:
     """Returns this rank's shard group, replica group and averaging group, where it has any."""
 
     def make(ranks: Ranks) -> Group | None:
         one_host = len(ranks) > 1 and len({hosts[rank] for rank in ranks}) == 1
-        share_memory = spec.exchange.shared_memory and one_host
-        return process_groups.group_of(ranks, timeout, share_memory=share_memory)
+        usable = transport._replace(shared_memory=transport.shared_memory and one_host)
+        return process_groups.group_of(ranks, usable, like)
 
     def mine(all_ranks: Iterable[Ranks]) -> Group | None:
         # Every rank must take part in making every group, in one order.
@@ -107,8 +130,6 @@ def _make_groups(
 
 
 def _check_definitions(reports: list[_Report], stages: dict[object, list[int]], tied: bool) -> None:
-    for report in reports:
-        _check_one_transport(report.specs)
     first_seen: dict[object, int] = {}
     for rank, report in enumerate(reports):
         leader = stages[report.stage][0]
@@ -124,11 +145,3 @@ def _check_definitions(reports: list[_Report], stages: dict[object, list[int]], 
                 raise table_error(name, f"only one of ranks {other} and {rank} has sharded it")
             if len(stages[report.stage]) != len(stages[reports[other].stage]):
                 raise table_error(name, "stages that share it must have equally many ranks")
-
-
-def _check_one_transport(specs: dict[str, TableSpec]) -> None:
-    """With two transports, ranks that disagree or fail could each wait on another, for ever."""
-    names = {spec.exchange.shared_memory: name for name, spec in specs.items()}
-    if len(names) > 1:
-        problem = f"it has Exchange.shared_memory and table {names[False]!r} does not"
-        raise table_error(names[True], f"{problem}; set it on all of a model's tables, or on none")

@@ -1,4 +1,4 @@
-"""Gives new slots their rows: a handshake, keys to their owners, and rows back.
+"""Gives new slots their rows: keys go to their owners, and rows come back.
 
 Functions that take a group are collective over it. It is the tables' shard group.
 """
@@ -13,7 +13,7 @@ from torch import Tensor
 from megatron_dynemb import kernels
 from megatron_dynemb.comm import streams
 from megatron_dynemb.comm.group import Group
-from megatron_dynemb.comm.handshake import JOINED, Handshake, Header
+from megatron_dynemb.comm.handshake import JOINED, Handshake
 from megatron_dynemb.comm.transfer import Transfer
 from megatron_dynemb.kernels.lookup import Routes, segment_starts
 from megatron_dynemb.policies import column_wise
@@ -24,17 +24,6 @@ from megatron_dynemb.table.step_state import KeyRequest
 
 Sets = dict[ShardedTable, WorkingSet]
 """The tables of one message, in its order, each with the set whose slots need rows."""
-
-
-def announce(
-    group: Group, label: str, sets: Sets, routes: Routes | None, header: Header
-) -> Handshake:
-    """Shakes hands on how many keys each rank will send to each owner."""
-    if routes is None:
-        return group.handshake(label, header=header)
-    indices = [table.placement.table_index for table in sets]
-    header = header._replace(volume=routes.keys.numel(), joinable=header.joinable and indices[0])
-    return group.handshake(label, indices, routes.counts_WT, header, device=routes.keys.device)
 
 
 def send_keys(
@@ -66,12 +55,12 @@ def _exchange_keys(group: Group, keys: Tensor, counts_WT: Tensor, handshake: Han
     return group.all_to_all_single(keys, send_counts, recv_counts).received
 
 
-def exchange_rows(group: Group, sets: Sets, request: KeyRequest, *, async_op: bool) -> None:
+def exchange_rows(group: Group, sets: Sets, request: KeyRequest, *, background: bool) -> None:
     """Serves the keys that this rank has received, and points its slots at the rows it gets."""
     tables, requested_WT = list(sets), request.send_counts_WT.numpy()
     words_WT = _words_to_receive(tables, requested_WT)
     try:
-        transfer = _serve(group, tables, request, words_WT.sum(1).tolist(), async_op)
+        transfer = _serve(group, tables, request, words_WT.sum(1).tolist(), background)
     except BaseException:
         for working_set, first_slot in zip(sets.values(), request.first_slots, strict=True):
             # These slots have no rows, so a later lookup must ask again.
@@ -97,9 +86,9 @@ def exchange_rows(group: Group, sets: Sets, request: KeyRequest, *, async_op: bo
             on_arrival.append(column_wise.point_at_whole_rows(table, working_set, slots, parts))
         else:
             working_set.keep_alive(received, counts[t])
-        if async_op:
+        if background:
             working_set.expect(request.first_slots[t], transfer)
-    if not async_op:
+    if not background:
         transfer.wait()
 
 
@@ -116,7 +105,7 @@ def _serve(
     tables: list[ShardedTable],
     request: KeyRequest,
     recv_counts: list[int],
-    async_op: bool,
+    background: bool,
 ) -> Transfer:
     counts_WT, keys = request.recv_counts_WT, request.received_keys
     words_T = np.array([table.step.owner_grads.row_words for table in tables], np.int64)
@@ -128,7 +117,7 @@ def _serve(
     away_T = words_WT.sum(0) - words_WT[group.rank]
     for table, words in zip(tables, away_T.tolist(), strict=True):
         table.counters.add_bytes_sent(4 * words)
-    return group.all_to_all_single(rows, send_counts, recv_counts, async_op=async_op)
+    return group.all_to_all_single(rows, send_counts, recv_counts, background=background)
 
 
 def copy_local_rows(sets: list[WorkingSet], copies: list[int], evaluating: bool = False) -> None:
@@ -167,15 +156,22 @@ def in_background(sets: Sequence[WorkingSet], world: int, inputs: object) -> Ite
 
 def serve_until_all_join(group: Group) -> None:
     """Answers the lookups of other ranks until they, too, have called this."""
-    while (handshake := group.handshake(JOINED)).joined < group.size:
-        if handshake.volume == 0 or handshake.pooling or handshake.full:
-            continue
-        indices = handshake.recv_counts_WT.sum(0).nonzero()[:, 0].tolist()
-        counts_WT = handshake.recv_counts_WT[:, indices].contiguous()
-        zeros_WT, tables = torch.zeros_like(counts_WT), [table_at(group, i) for i in indices]
-        device = table_at(group, handshake.table_index).device  # it may be asked for nothing
-        with streams.on_thread_stream(device):
-            none = allocate(0, torch.int64, device)
-            keys = _exchange_keys(group, none, zeros_WT, handshake)
-            request = KeyRequest(indices, [], none, zeros_WT, counts_WT, keys, handshake.evaluating)
-            _serve(group, tables, request, [0] * group.size, async_op=False)
+    while True:
+        with streams.on_thread_stream(group.handshake_device):
+            handshake = group.handshake(JOINED)
+        if handshake.joined == group.size:
+            return
+        if handshake.volume and not (handshake.pooling or handshake.full):
+            _serve_only(group, handshake)
+
+
+def _serve_only(group: Group, handshake: Handshake) -> None:
+    indices = handshake.recv_counts_WT.sum(0).nonzero()[:, 0].tolist()
+    counts_WT = handshake.recv_counts_WT[:, indices].contiguous()
+    zeros_WT, tables = torch.zeros_like(counts_WT), [table_at(group, i) for i in indices]
+    device = table_at(group, handshake.table_index).device  # it may be asked for nothing
+    with streams.on_thread_stream(device):
+        none = allocate(0, torch.int64, device)
+        keys = _exchange_keys(group, none, zeros_WT, handshake)
+        request = KeyRequest(indices, [], none, zeros_WT, counts_WT, keys, handshake.evaluating)
+        _serve(group, tables, request, [0] * group.size, background=False)

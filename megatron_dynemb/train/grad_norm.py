@@ -3,16 +3,33 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from megatron_dynemb import kernels
+from megatron_dynemb.store import upload
 from megatron_dynemb.table.groups import by_group, label_of
 from megatron_dynemb.table.sharded_table import ShardedTable
 
 
-def local_squares(tables: Sequence[ShardedTable]) -> list[float]:
-    """Returns this rank's share of each gradient's squared norm."""
-    squares = kernels.step.sum_squares([table.step.owner_grads.view for table in tables])
-    return [s * table.total_grad_scale**2 for s, table in zip(squares, tables, strict=True)]
+def local_squares(tables: Sequence[ShardedTable]) -> Tensor:
+    """Returns this rank's share of each gradient's squared norm, on the tables' device."""
+    squares_T = kernels.step.sum_squares([table.step.owner_grads.view for table in tables])
+    scales = [table.total_grad_scale**2 for table in tables]
+    return squares_T * upload(
+        torch.tensor(scales, dtype=torch.float64, device="cpu"), squares_T.device
+    )
+
+
+def shard_group_squares(
+    operation: str, tables: Sequence[ShardedTable]
+) -> dict[ShardedTable, float]:
+    """Returns each gradient's squared norm. It takes one handshake in each shard group."""
+    squares: dict[ShardedTable, float] = {}
+    for group, members in by_group(tables):
+        indices = [table.placement.table_index for table in members]
+        totals = group.sum_by_table(label_of(operation, members), indices, local_squares(members))
+        squares.update(zip(members, totals, strict=True))
+    return squares
 
 
 def total_squares(tables: Sequence[ShardedTable]) -> list[float]:
@@ -20,14 +37,12 @@ def total_squares(tables: Sequence[ShardedTable]) -> list[float]:
 
     Collective over the shard groups and the averaging groups.
     """
-    squares = dict(zip(tables, local_squares(tables), strict=True))
-    for kind in ("shard_group", "averaging_group"):
-        for group, members in by_group(tables, kind):
-            divisor = group.size if kind == "averaging_group" else 1
-            values = [squares[table] / divisor for table in members]
-            totals = group.all_reduce(values, torch.float64, label=label_of("norm", members))
-            squares.update(zip(members, totals, strict=True))
-    return list(squares.values())
+    squares = shard_group_squares("norm", tables)
+    for group, members in by_group(tables, "averaging_group"):
+        values = [squares[table] / group.size for table in members]
+        totals = group.all_reduce(values, torch.float64, label=label_of("norm", members))
+        squares.update(zip(members, totals, strict=True))
+    return [squares[table] for table in tables]
 
 
 def count_zeros(tables: Sequence[ShardedTable]) -> list[int]:

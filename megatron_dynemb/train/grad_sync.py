@@ -6,15 +6,16 @@ exchange, a full working set and replicas, and an owner need not remember who as
 
 from collections.abc import Iterable, Sequence
 
+import torch
+
 from megatron_dynemb import kernels
 from megatron_dynemb.comm.group import Group, raise_on_all_ranks
 from megatron_dynemb.errors import table_error
-from megatron_dynemb.kernels.lookup import segment_starts
 from megatron_dynemb.table.groups import by_group, label_of
 from megatron_dynemb.table.sharded_table import ShardedTable
 from megatron_dynemb.table.timers import phase
 from megatron_dynemb.train import bag_grads
-from megatron_dynemb.train.grad_buckets import Completion, Slots, pack_buckets
+from megatron_dynemb.train.grad_buckets import Completion, Outgoing, pack_buckets
 
 _NEVER_RECOMPUTED = (
     "it was looked up in a recomputed (checkpointed) region that never ran backward, so it got no "
@@ -84,31 +85,50 @@ def _send(group: Group, label: str, tables: list[ShardedTable]) -> Completion:
     with raise_on_all_ranks(label, group, deferred=True):
         keep_own = [*map(_sums_in_place, tables)]
         max_slots = sum(table.max_message_rows(len(table.step.working_set)) for table in tables)
-        counts_WT, order = kernels.grads.route(sources, keep_own, max_slots, group.size)
-    slots = Slots(sources, counts_WT, segment_starts(counts_WT), order)
+        slots = kernels.grads.route(sources, keep_own, max_slots, group.size)
     indices = [table.placement.table_index for table in tables]
+    outgoing = Outgoing(tables, indices, sources, slots, _in_bfloat16(tables), whole_rows=True)
     completion: Completion = lambda: None  # noqa: E731
-    for bucket in pack_buckets(group, label, tables, indices, slots, to_owners=True):
+    for bucket in pack_buckets(group, label, outgoing):
         completion()
         completion = bucket.start()
     return completion
 
 
 def _merge_replicas(replicas: Group, tables: list[ShardedTable]) -> None:
-    """Every replica adds up all replicas' gradients in rank order, so all get the same bits."""
-    sources = [table.step.owner_grads.view for table in tables]
-    mine_1T, order = kernels.grads.list_touched(sources)
-    counts_RT, starts_RT = (t.repeat(replicas.size, 1) for t in (mine_1T, segment_starts(mine_1T)))
-    slots = Slots(sources, counts_RT, starts_RT, order)
-    indices = [table.placement.replica_table_index for table in tables]
+    """Gives every replica the same bits: for each key, the sum of all replicas' in rank order.
+
+    Two replicas send each other all that they have. With more, that would make a rank's buffers
+    grow with their number. So each sums a share of the keys, and then sends its sums to all.
+    """
     label = label_of("finalize across replicas", tables)
     if frozen := [table.name for table in tables if table.frozen]:  # it stops a table's clock
         label += f", with {frozen} frozen"
-    # All buckets are packed first, since what arrives is added into the sets that they leave.
-    for bucket in list(pack_buckets(replicas, label, tables, indices, slots, to_owners=False)):
-        bucket.start()()
+    if replicas.size == 2:
+        _exchange_between(replicas, label, tables, 1, _in_bfloat16(tables))
+    else:
+        _exchange_between(replicas, label, tables, replicas.size, _in_bfloat16(tables))
+        _exchange_between(replicas, label, tables, 1, [False] * len(tables))  # sums are not rounded
     for table in tables:
         table.step.mark_merged(first_replica=replicas.rank == 0)
+
+
+def _exchange_between(
+    replicas: Group, label: str, tables: list[ShardedTable], shares: int, bfloat16: list[bool]
+) -> None:
+    """Sends each replica its share of the gradients, or with one share all of them."""
+    sources = [table.step.owner_grads.view for table in tables]
+    with raise_on_all_ranks(label, replicas, deferred=True):
+        slots = kernels.grads.deal(sources, shares)
+    indices = [table.placement.replica_table_index for table in tables]
+    outgoing = Outgoing(tables, indices, sources, slots, bfloat16, whole_rows=False)
+    # All buckets are packed first, since what arrives is added into the sets that they leave.
+    for bucket in list(pack_buckets(replicas, label, outgoing)):
+        bucket.start()()
+
+
+def _in_bfloat16(tables: list[ShardedTable]) -> list[bool]:
+    return [table.spec.exchange.dtype == torch.bfloat16 for table in tables]
 
 
 def _by_message(tables: Iterable[ShardedTable]) -> list[list[ShardedTable]]:

@@ -67,10 +67,10 @@ class Lookup:
             # A lookup that trains nothing need not fetch what the step has fetched already.
             borrowing = group.size > 1 and not (self._keeps_rows or self._evaluating)
             # A full rank is about to start over, and must not grow first.
-            self._features, self._dedup = dedup_and_route(
-                () if header.full else self.queries, self._sets, group.size, borrowing=borrowing
-            )
-        self._handshake = fetch.announce(group, self._label, self._sets, self._dedup.routes, header)
+            queries = () if header.full else self.queries
+            routing = Routing(queries, self._sets, group.size, borrowing=borrowing)
+        self._handshake = routing.announce(group, self._label, header)
+        self._features, self._dedup = routing.features, routing.result
         return self._handshake
 
     def _choose_sets(self) -> Sets:
@@ -83,7 +83,7 @@ class Lookup:
 
     def fetch(self) -> None:
         """Gives the new slots their rows, and waits for those that a prefetch has asked for."""
-        self._fetch(async_op=False)
+        self._fetch(background=False)
         for i, query in enumerate(self.queries):
             if query.trains:
                 step = query.table.step
@@ -95,12 +95,12 @@ class Lookup:
     def prefetch(self) -> None:
         """As `fetch`, but it returns while rows are still arriving."""
         with fetch.in_background(list(self._sets.values()), self._group.size, self._dedup):
-            self._fetch(async_op=True)
+            self._fetch(background=True)
 
-    def _fetch(self, *, async_op: bool) -> None:
+    def _fetch(self, *, background: bool) -> None:
         group, sets, dedup = self._group, self._sets, self._dedup
         if request := fetch.send_keys(group, sets, dedup.routes, self._handshake):
-            fetch.exchange_rows(group, sets, request, async_op=async_op)
+            fetch.exchange_rows(group, sets, request, background=background)
         fetch.copy_local_rows(list(sets.values()), dedup.copies, self._evaluating)
         del self._dedup, self._handshake  # autograd keeps this object until backward
 
@@ -146,40 +146,86 @@ class Lookup:
         self.accumulate([*map(grads.get, range(len(self.queries)))])
 
 
-def dedup_and_route(
-    queries: Sequence[Query],
-    sets: Sets,
-    world: int = 1,
-    *,
-    borrowing: bool = False,
-    locating: bool = True,
-) -> tuple[Features, DedupResult]:
-    """Checks the offsets, gives every id a slot, and sorts the new slots by owner. Sends nothing.
+class Routing:
+    """Gives every id a slot, and sorts the new slots by owner. Making one launches the kernels.
+
+    Then `read` or `announce` waits for them, and sets `result`. Both raise for a bad offset.
 
     Args:
         sets: With a `world` of several ranks, `in_message_order`.
         borrowing: A set that is not its table's working set uses the rows that the latter has.
         locating: Keys that this rank owns are searched for in its shard.
     """
-    views, num_ids = [working_set.view for working_set in sets.values()], dict.fromkeys(sets, 0)
-    for query in queries:
-        num_ids[query.table] += query.ids.numel()
-    max_keys = 0
-    for (table, working_set), count in zip(sets.items(), num_ids.values(), strict=True):
-        slots = working_set.reserve(count)
-        if world > 1:
-            max_keys += table.max_message_rows(slots - working_set.view.routed)
-    features = Features(queries, [sets[query.table].view for query in queries])
-    lenders = [t for t, s in sets.items() if t.step.working_set is not s] if borrowing else []
-    for table in lenders:
-        table.step.working_set.join_side_stream()
-    parents = [table.step.working_set.view for table in sets] if lenders else []
-    result = features.dedup_and_route(views, parents, locating, world, max_keys)
-    if result.bad_offset is not None:
-        raise offset_error(queries[result.bad_offset[0]], result.bad_offset[1])
-    for table, last_slot in zip(sets, result.borrowed, strict=True) if lenders else ():
-        table.step.working_set.wait(last_slot)
-    return features, result
+
+    def __init__(
+        self,
+        queries: Sequence[Query],
+        sets: Sets,
+        world: int = 1,
+        *,
+        borrowing: bool = False,
+        locating: bool = True,
+    ) -> None:
+        self._queries, self._sets = queries, sets
+        views, num_ids = [each.view for each in sets.values()], dict.fromkeys(sets, 0)
+        for query in queries:
+            num_ids[query.table] += query.ids.numel()
+        max_keys = 0
+        for (table, working_set), count in zip(sets.items(), num_ids.values(), strict=True):
+            slots = working_set.reserve(count)
+            if world > 1:
+                max_keys += table.max_message_rows(slots - working_set.view.routed)
+        self.features = Features(queries, [sets[query.table].view for query in queries])
+        lenders = [t for t, s in sets.items() if t.step.working_set is not s] if borrowing else []
+        for table in lenders:
+            table.step.working_set.join_side_stream()
+        self._parents = [table.step.working_set.view for table in sets] if lenders else []
+        self._dedup = self.features.dedup_and_route(views, self._parents, locating, world, max_keys)
+        self._finished = False
+
+    def read(self) -> DedupResult:
+        self._finish(self._dedup.report.cpu())
+        return self.result
+
+    def announce(self, group: Group, label: str, header: Header) -> Handshake:
+        """Shakes hands on how many keys each rank will send to each owner. Collective.
+
+        Over NCCL the counts go from the kernel into the handshake, and the host waits once.
+        """
+        dedup, device = self._dedup, self._dedup.report.device
+        if group.size == 1:
+            self.read()
+            return group.handshake(label, header=header)
+        indices = [table.placement.table_index for table in self._sets]
+        header = header._replace(joinable=header.joinable and indices[0])
+        if device.type == "cpu" or device.type != group.handshake_device.type:
+            with raise_on_all_ranks(label, group, deferred=True):
+                routes = self.read().routes
+            assert routes is not None
+            header = header._replace(volume=routes.keys.numel())
+            return group.handshake(label, indices, routes.counts_WT, header, device=device)
+        header = header._replace(failed=dedup.bad_offset, volume=dedup.num_keys)
+        try:
+            return group.handshake(
+                label,
+                indices,
+                dedup.counts_WT,
+                header,
+                device=device,
+                read=dedup.report,
+                on_read=self._finish,
+            )
+        finally:
+            if not self._finished:  # the sets must learn of their new slots, whatever has failed
+                dedup.finish(dedup.report.cpu())
+
+    def _finish(self, report: Tensor) -> None:
+        self.result, self._finished = self._dedup.finish(report), True
+        if (bad := self.result.bad_offset) is not None:
+            raise offset_error(self._queries[bad[0]], bad[1])
+        if self._parents:
+            for table, last_slot in zip(self._sets, self.result.borrowed, strict=True):
+                table.step.working_set.wait(last_slot)
 
 
 def in_message_order(tables: Iterable[ShardedTable]) -> list[ShardedTable]:
@@ -187,7 +233,7 @@ def in_message_order(tables: Iterable[ShardedTable]) -> list[ShardedTable]:
 
 
 def check_offsets(queries: Sequence[Query]) -> None:
-    """Raises for the first bad offset. `dedup_and_route` does this itself."""
+    """Raises for the first bad offset. `Routing` does this itself."""
     views = [query.table.step.scratch_set.view for query in queries]
     if bad := Features(queries, views).find_bad_offset(views):
         raise offset_error(queries[bad[0]], bad[1])

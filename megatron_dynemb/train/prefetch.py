@@ -11,7 +11,7 @@ from megatron_dynemb.table.groups import by_group
 from megatron_dynemb.table.sharded_table import ShardedTable
 from megatron_dynemb.table.step_state import KeyRequest
 from megatron_dynemb.train import fetch, owner_pooling
-from megatron_dynemb.train.lookup import Lookup, dedup_and_route, in_message_order
+from megatron_dynemb.train.lookup import Lookup, Routing, in_message_order
 from megatron_dynemb.train.query import Query, label_of_queries
 
 
@@ -41,8 +41,8 @@ def _prefetch_for_this_step(group: Group, label: str, queries: Sequence[Query]) 
 def _send_keys_for_next_step(group: Group, label: str, queries: Sequence[Query]) -> Handshake:
     sets = {table: table.step.next_step_set for table in in_message_order(q.table for q in queries)}
     with raise_on_all_ranks(label, group, deferred=True):
-        routes = dedup_and_route(queries, sets, group.size, locating=False)[1].routes
-    handshake = fetch.announce(group, label, sets, routes, Header())
+        routing = Routing(queries, sets, group.size, locating=False)
+    handshake, routes = routing.announce(group, label, Header()), routing.result.routes
     if not handshake.pooling and (request := fetch.send_keys(group, sets, routes, handshake)):
         for table in sets:
             table.step.note_next_step_request(request)
@@ -74,12 +74,12 @@ def _answer(
     sets = {table: table.step.working_set for table in tables}
     early = [table.step.next_step_set for table in tables]
     queries = [Query(t, s.keys[: s.view.routed]) for t, s in zip(tables, early, strict=True)]
-    _, dedup = dedup_and_route(queries, sets)
+    dedup = Routing(queries, sets).read()
     with fetch.in_background(list(sets.values()), group.size, list(requests)):
         for table, working_set in sets.items():
             working_set.mark_routed(len(working_set))
             table.counters.add_distinct_ids(len(working_set))
         for request, its_tables in requests.items():
             its_sets = {table: sets[table] for table in in_message_order(its_tables)}
-            fetch.exchange_rows(group, its_sets, request, async_op=True)
+            fetch.exchange_rows(group, its_sets, request, background=True)
         fetch.copy_local_rows(list(sets.values()), dedup.copies)

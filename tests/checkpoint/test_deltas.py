@@ -1,7 +1,6 @@
 """A base and its deltas equal a full export, whatever happened in between."""
 
 import random
-from datetime import timedelta
 
 import pytest
 import torch
@@ -109,7 +108,7 @@ def export_from_stages(path):
     names = [["tied"], [], ["tied", "head"]][dist.get_rank()]
     tables = nn.ModuleList(de.Table(name, 2) for name in names)
     site = ParallelContext(dist.get_rank(), tie_stages=True)
-    setup.place_tables([table._sharded for table in tables], site, timedelta(seconds=60))
+    setup.place_tables([table._sharded for table in tables], site, dist.group.WORLD)
     token = None
     for turn in range(3):
         for table in tables:

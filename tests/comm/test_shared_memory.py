@@ -20,7 +20,7 @@ from tests import workload
 from tests.probes import error_of, first_column, ids, kinds, traffic, zero_table
 from tests.ranks import Ranks
 
-SHARED = de.Exchange(shared_memory=True)
+SHARED, GLOO, AUTO = (de.Exchange(shared_memory=each) for each in (True, False, "auto"))
 MIXED = [de.ColumnWise(group_size=2), de.TableWise(group_size=2)]
 CASES = {
     "row-wise": (3, de.Exchange(), {"uneven": True}),
@@ -36,7 +36,7 @@ def test_rows_match_the_oracle_and_have_gloos_bits(ranks, name):
     world, exchange, options = CASES[name]
     shared, sockets = (
         ranks(world).run(workload.train, "Adam", 2, exchange=each, **options)
-        for each in (replace(exchange, shared_memory=True), exchange)
+        for each in (replace(exchange, shared_memory=shared) for shared in (True, False))
     )
     workload.assert_matches(shared, workload.expected("Adam"))
     workload.assert_same_bits(shared, sockets)
@@ -50,7 +50,7 @@ def _one_step(*exchanges):
     ]
     model = de.EmbeddingCollection({table.name: de.Embedding(table) for table in tables})
     optimizer = de.EmbeddingOptimizer(model)
-    with traffic() as calls:
+    with traffic(shared_memory=False) as calls:
         sum(model(dict.fromkeys(model, torch.arange(20))).values()).sum().backward()
         optimizer.step()
     assert all(first_column(table, 0, 19, 20) == [-1, -1, 0] for table in tables)
@@ -63,8 +63,15 @@ def test_gloo_carries_only_the_messages_of_a_device(ranks, device):
 
 
 def test_a_model_whose_tables_differ_is_refused(ranks):
-    for message in ranks(2).run(error_of, _one_step, de.Exchange(), SHARED):
-        assert "table 't1': it has Exchange.shared_memory and table 't0' does not" in message
+    for message in ranks(2).run(error_of, _one_step, GLOO, SHARED):
+        assert "'t1': it has Exchange.shared_memory=True, and table 't0' has False" in message
+
+
+def test_auto_follows_a_table_that_says_and_else_is_on_for_the_cpu(ranks, device):
+    cases = {(AUTO, GLOO): False, (AUTO, SHARED): True, (AUTO, AUTO): device.type == "cpu"}
+    assert de.Exchange() == AUTO
+    for exchanges, shared in cases.items():
+        assert [found for _, found in ranks(2).run(_one_step, *exchanges)] == [[shared] * 2] * 2
 
 
 def _copy_and_checkpoint(folder):
@@ -195,14 +202,14 @@ def test_a_rank_may_end_right_after_its_last_message():
         assert three.run(_last_word, may_die=[2], timeout=60) == [[1] * 3, [1] * 3, None]
 
 
-def _in_folder(folder, trouble):
+def _in_folder(folder, trouble, exchange=SHARED):
     shared_memory.FOLDER = str(folder / "missing" if trouble == "no folder" else folder)
     with warnings.catch_warnings(record=True) as caught, contextlib.ExitStack() as stack:
         warnings.simplefilter("always")
         if trouble == "no room" and dist.get_rank() == 1:
             full = OSError(28, "No space left on device")
             stack.enter_context(mock.patch.object(os, "posix_fallocate", side_effect=full))
-        _, (shared,) = _one_step(SHARED)
+        _, (shared,) = _one_step(exchange)
     return shared, [str(w.message) for w in caught if "tables use gloo" in str(w.message)]
 
 
@@ -216,3 +223,10 @@ def test_no_file_stays_and_without_memory_all_ranks_warn_and_use_gloo(tmp_path, 
             assert shared == (trouble is None)
             assert [cause in text for text in warned] == ([] if shared else [True])
         assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.cpu_only
+def test_auto_falls_back_without_a_warning_and_true_still_warns(tmp_path):
+    with contextlib.closing(Ranks(2)) as pair:
+        assert pair.run(_in_folder, tmp_path, "no folder", AUTO, timeout=60) == [(False, [])] * 2
+        assert all(warned for _, warned in pair.run(_in_folder, tmp_path, "no folder", timeout=60))

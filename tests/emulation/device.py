@@ -12,9 +12,9 @@ from torch.utils import _device, backend_registration
 from megatron_dynemb.kernels import library
 from tests.emulation import build, collectives, memory, native, operators, streams
 from tests.emulation.collectives import BACKEND
-from tests.emulation.streams import NAME, launches, waits
+from tests.emulation.streams import NAME, launches, operations, waits
 
-__all__ = ["BACKEND", "NAME", "add_device", "install", "launches", "shuffle", "waits"]
+__all__ = ["BACKEND", "NAME", "add_device", "install", "launches", "operations", "shuffle", "waits"]
 
 _MEMORY = 4 << 30
 _libraries = []  # torch drops a library's kernels with the library

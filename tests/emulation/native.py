@@ -50,6 +50,7 @@ class Library:
 
     def _enqueue(self, handle, task, parameter_bytes, threads):
         stream = streams.stream_of(handle or 0)
+        streams.note("operations", "kernel" if parameter_bytes >= 0 else "copy or fill")
         if parameter_bytes >= 0:
             streams.note("launches", Launch(stream, parameter_bytes, threads))
         stream.enqueue(functools.partial(self._run, task))

@@ -105,6 +105,7 @@ def run(op, *args, **kwargs):
 
     args = [convert(name, value) for name, value in zip(rules.names, args, strict=False)]
     kwargs = {name: convert(name, value) for name, value in kwargs.items()}
+    streams.note("operations", rules.name)
     if rules.waits(given):
         streams.note("waits", rules.name)
     streams.current_stream().run()
@@ -156,6 +157,7 @@ def _later(function, target, *args):
         with torch._C._DisableTorchDispatch(), torch.inference_mode():
             function(target, *args)
 
+    streams.note("operations", "copy or fill")
     streams.current_stream().enqueue(task)
 
 

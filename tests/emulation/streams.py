@@ -10,7 +10,7 @@ NAME = "emulated"
 
 _running = threading.RLock()
 _thread = threading.local()
-_logs = {"waits": [], "launches": []}
+_logs = {"waits": [], "launches": [], "operations": []}
 _streams = []
 
 
@@ -140,6 +140,11 @@ def _listening(kind):
 def waits():
     """Yields a list that gains the cause of each wait of the host for the device."""
     return _listening("waits")
+
+
+def operations():
+    """Yields a list that gains the name of all that a GPU would launch: torch's work too."""
+    return _listening("operations")
 
 
 def launches():

@@ -14,7 +14,7 @@ from tools import nvcc
 
 NVCC = nvcc.find()
 SOURCES = sorted((Path(__file__).parents[2] / "csrc" / "cuda").glob("*.cu"))
-HOST_ONLY = {"advise_huge_pages", "gradient_record_bytes", "scratch_size"}
+HOST_ONLY = {"advise_huge_pages", "finish_dedup", "gradient_record_bytes", "scratch_size"}
 
 pytestmark = pytest.mark.skipif(NVCC is None, reason="the build leaves the CUDA part out")
 

@@ -102,7 +102,7 @@ def _placements():
     for table in tables:
         table.write(torch.arange(50), torch.arange(table.dim).float().expand(50, -1))
     local = {table.name: [rows[0].tolist() for _, rows in table.local_rows()] for table in tables}
-    return repr(model), local, tables[-1].local_columns
+    return repr(model).replace(", with shared memory", ""), local, tables[-1].local_columns
 
 
 def test_tables_are_balanced_and_printing_shows_where_they_live(ranks):

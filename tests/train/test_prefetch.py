@@ -26,7 +26,7 @@ def test_rows_match_the_oracle(ranks, schedule, world, bound):
 
 
 def _waits():
-    _, embedding, _optimizer = zero_table()
+    _, embedding, _optimizer = zero_table(exchange=de.Exchange(shared_memory=False))
     with asynchronous_transfers() as started:
         embedding.prefetch(A)
         embedding.prefetch(B)

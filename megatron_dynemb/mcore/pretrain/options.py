@@ -7,6 +7,7 @@ import torch
 
 from megatron_dynemb.comm import job
 from megatron_dynemb.errors import TableError
+from megatron_dynemb.mcore.attach import follow_gloo_setting
 from megatron_dynemb.nn import Table
 
 
@@ -56,6 +57,7 @@ def refuse_with_tables(options: Sequence[str], chunks: Sequence[torch.nn.Module]
     """
     if not options:
         return
+    follow_gloo_setting()
     mine = {part.name for chunk in chunks for part in chunk.modules() if isinstance(part, Table)}
     names = sorted(set().union(*job.gather("checking the options", lambda: mine)))
     if names:

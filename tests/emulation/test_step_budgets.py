@@ -1,0 +1,116 @@
+"""What a step may cost the host of a GPU, for any number of ranks and tables."""
+
+import contextlib
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import megatron_dynemb as de
+from tests import devices
+from tests.emulation import device as emulation
+from tests.probes import traffic
+from tests.ranks import Ranks
+
+RANKS, TABLES = (2, 4), (2, 24)
+
+
+class Cost(NamedTuple):
+    waits: int
+    collectives: int
+    launches: int
+
+
+@contextlib.contextmanager
+def counting(costs, phase):
+    with emulation.waits() as waits, emulation.operations() as launches, traffic() as calls:
+        yield
+    costs[phase] = Cost(len(waits), len(calls), len(launches))
+
+
+def model_of(tables, **options):
+    bags = {f"t{i}": de.EmbeddingBag(de.Table(f"t{i}", 4, **options)) for i in range(tables)}
+    model = de.EmbeddingCollection(bags)
+    ids = torch.arange(24) + 12 * dist.get_rank()
+    return (
+        model,
+        de.EmbeddingOptimizer(model),
+        dict.fromkeys(bags, de.Jagged(ids, torch.arange(0, 25, 2))),
+    )
+
+
+def backward(outputs):
+    upstream = [torch.ones_like(output) for output in outputs.values()]
+    return lambda: torch.autograd.backward(list(outputs.values()), upstream)
+
+
+def _costs_of_a_step(tables, sharding=de.RowWise()):  # noqa: B008 - frozen
+    (model, optimizer, features), costs = model_of(tables, sharding=sharding), {}
+    for _ in range(3):  # buffers stop growing
+        with counting(costs, "lookup"):
+            outputs = model(features)
+        run = backward(outputs)
+        with counting(costs, "backward"):
+            run()
+        with counting(costs, "rest"):
+            optimizer.clip_grad_norm_(1.0)
+            optimizer.step()
+    return costs
+
+
+@pytest.fixture(scope="module")
+def pools(emulated):
+    """Ranks by their number, with NCCL's twin as their only backend."""
+    emulation.install()
+    with (
+        devices.under_test(emulated),
+        mock.patch.object(devices, "_EMULATED_GPUS", max(RANKS)),
+        contextlib.ExitStack() as stack,
+    ):
+        yield {size: stack.enter_context(contextlib.closing(Ranks(size))) for size in RANKS}
+
+
+@pytest.fixture(scope="module")
+def costs(pools):
+    """Rank 0's, for each number of ranks and tables."""
+    return [pool.run(_costs_of_a_step, tables)[0] for pool in pools.values() for tables in TABLES]
+
+
+def test_a_lookup_waits_once_for_three_collectives_and_backward_for_nothing(costs):
+    assert {cost["lookup"][:2] for cost in costs} == {(1, 3)}
+    assert {cost["backward"][:2] for cost in costs} == {(0, 0)}
+
+
+def test_from_finalize_to_the_end_of_the_update(costs):
+    assert {cost["rest"].collectives for cost in costs} == {4}
+    assert {cost["rest"].waits for cost in costs} == {6}
+
+
+def test_launches_are_flat_in_ranks_and_tables(costs):
+    assert len({tuple(phase.launches for phase in cost.values()) for cost in costs}) == 1
+
+
+def _backends_and_communicators():
+    used = []
+    all_to_all = dist.all_to_all_single
+
+    def listening(*args, group=None, **kwargs):
+        used.append(group or args[4])
+        return all_to_all(*args, **({"group": group} if group else {}), **kwargs)
+
+    with mock.patch.object(dist, "all_to_all_single", listening):
+        model, optimizer, features = model_of(2, sharding=de.RowWise(group_size=3))
+        at_set_up = {group for group in used if "emulated" in dist.get_backend_config(group)}
+        used.clear()
+        backward(model(features))()
+        optimizer.clip_grad_norm_(1.0)
+        optimizer.step()
+    return set(used) == at_set_up, [dist.get_backend_config(group) for group in at_set_up]
+
+
+def test_a_step_uses_one_communicator_without_gloo_which_set_up_has_made(emulated_kernels):
+    with devices.under_test(emulated_kernels), contextlib.closing(Ranks(3)) as ranks:
+        found = ranks.run(_backends_and_communicators)
+    assert found == [(True, [f"emulated:{emulation.BACKEND}"])] * 3
