@@ -41,7 +41,7 @@ class Collective(NamedTuple):
     sent_bytes: int
 
 
-def _all_to_all(message, splits):
+def describe_all_to_all(message, splits):
     kinds = {torch.int64: "keys", torch.float32: "rows", torch.uint8: "gradients"}
     kind = kinds.get(message.dtype, str(message.dtype)) if splits else "handshake"
     return Collective(kind, message.nbytes)
@@ -56,7 +56,7 @@ class _Log(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op is torch.ops.c10d.alltoall_base_.default:
-            self.calls.append(_all_to_all(args[1], args[4]))
+            self.calls.append(describe_all_to_all(args[1], args[4]))
         elif op.namespace == "c10d":
             self.calls.append(Collective(op.__name__, 0))
         return op(*args, **(kwargs or {}))
@@ -68,7 +68,7 @@ def traffic(*, shared_memory=True):
     through_memory = SharedMemory.all_to_all
 
     def all_to_all(memory, received, message, recv_counts, send_counts):
-        log.calls.extend([_all_to_all(message, send_counts)] * shared_memory)
+        log.calls.extend([describe_all_to_all(message, send_counts)] * shared_memory)
         through_memory(memory, received, message, recv_counts, send_counts)
 
     with _Log() as log, mock.patch.object(SharedMemory, "all_to_all", all_to_all):

@@ -2,6 +2,7 @@
 
 from megatron_dynemb.comm.collectives import all_gather_v, reduce_scatter_v
 from megatron_dynemb.nn.collection import EmbeddingCollection
+from megatron_dynemb.nn.handle import PrefetchHandle
 from megatron_dynemb.nn.inputs import Jagged
 from megatron_dynemb.nn.model import finalize_embedding_grads, join, shard
 from megatron_dynemb.nn.modules import Embedding, EmbeddingBag
@@ -19,6 +20,7 @@ __all__ = [
     "EmbeddingCollection",
     "EmbeddingOptimizer",
     "Jagged",
+    "PrefetchHandle",
     "Sample",
     "Table",
     "TableStats",

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from megatron_dynemb.errors import TableError
 from megatron_dynemb.nn import functional, inputs
+from megatron_dynemb.nn.handle import PrefetchHandle
 from megatron_dynemb.nn.inputs import Jagged
 from megatron_dynemb.nn.modules import Embedding, EmbeddingBag
 from megatron_dynemb.nn.registry import unify
@@ -60,6 +61,9 @@ class EmbeddingCollection(nn.Module):
         `features` is a dict of some or all features, or TorchRec's `KeyedJaggedTensor` with all.
         `count` is one value for all features, or like `scores` a dict for some.
         """
+        if isinstance(features, PrefetchHandle):
+            others = count is not True or scores is not None
+            return functional.look_up_prefetched(self, features, with_other_arguments=others)
         return functional.look_up(
             self._tables, lambda: self._make_queries(features, self._scoring(count, scores))
         )
@@ -71,13 +75,13 @@ class EmbeddingCollection(nn.Module):
         count: bool | Mapping[str, bool] = True,
         scores: Mapping[str, Tensor] | None = None,
         next_step: bool = False,
-    ) -> None:
+    ) -> PrefetchHandle:
         """Starts fetching the rows of a later call in this step, or in the next. Collective."""
 
-        def check() -> list[Query]:
-            return self._make_queries(features, self._scoring(count, scores, prefetch=True))
+        def make_queries(prefetch: bool) -> list[Query]:
+            return self._make_queries(features, self._scoring(count, scores, prefetch))
 
-        functional.prefetch(self._tables, check, next_step)
+        return functional.prefetch(self, self._tables, (features, scores), make_queries, next_step)
 
     def _scoring(
         self, count: Any, scores: Any, prefetch: bool = False

@@ -4,16 +4,18 @@ Backward adds into the working set, and returns no gradient for the table.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from megatron_dynemb.comm.group import Group, raise_on_all_ranks
-from megatron_dynemb.errors import table_error
+from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.kernels import HOST
 from megatron_dynemb.nn import step_guard
+from megatron_dynemb.nn.handle import PrefetchHandle
 from megatron_dynemb.nn.table import Table
 from megatron_dynemb.policies import replica_sync
 from megatron_dynemb.table.timers import phase
@@ -39,17 +41,38 @@ def look_up(tables: Sequence[Table], make_queries: MakeQueries) -> dict[Any, Any
     """Returns each feature's output. Collective, with one exchange in each shard group."""
     with phase("lookup", tables[0]._sharded):
         queries, by_group = _check(tables, make_queries)
-        outputs: dict[Any, Any] = {query.feature: None for query in queries}  # in their order
-        for group, its_queries in by_group:
-            # Each is pooled before the next begins, which may free the rows of this one.
-            for lookup in _lookups(group, its_queries):
-                for query, rows in zip(lookup.queries, _differentiable_pool(lookup), strict=True):
-                    jagged = query.jagged
-                    outputs[query.feature] = (
-                        rows if jagged is None else jagged._replace(values=rows)
-                    )
-        _track_recompute(queries)
-        return outputs
+        # A generator, so each is pooled before the next begins, which may free this one's rows.
+        return _outputs(queries, (each for pair in by_group for each in _lookups(*pair)))
+
+
+@torch.compiler.disable
+def look_up_prefetched(
+    module: nn.Module, handle: PrefetchHandle, *, with_other_arguments: bool
+) -> dict[Any, Any]:
+    """As `look_up`. While the handle is ready, it neither communicates nor waits for a GPU."""
+    tables = handle._tables
+    try:
+        handle._check_use(module, with_other_arguments=with_other_arguments)
+        _check_not_traced(tables)
+    except TableError:
+        with raise_on_all_ranks(f"lookup of table {tables[0].name!r}", _widest_group(tables)):
+            raise
+    if not handle._is_ready():
+        return look_up(tables, handle._make_queries)
+    with phase("lookup", tables[0]._sharded):
+        for lookup in handle._lookups:
+            lookup.use()
+        return _outputs(handle._queries, handle._lookups)
+
+
+def _outputs(queries: list[Query], lookups: Iterable[AnyLookup]) -> dict[Any, Any]:
+    outputs: dict[Any, Any] = {query.feature: None for query in queries}  # in their order
+    for lookup in lookups:
+        for query, rows in zip(lookup.queries, _differentiable_pool(lookup), strict=True):
+            jagged = query.jagged
+            outputs[query.feature] = rows if jagged is None else jagged._replace(values=rows)
+    _track_recompute(queries)
+    return outputs
 
 
 def _lookups(group: Group, queries: list[Query]) -> Iterable[AnyLookup]:
@@ -64,12 +87,25 @@ def _lookups(group: Group, queries: list[Query]) -> Iterable[AnyLookup]:
 
 
 @torch.compiler.disable
-def prefetch(tables: Sequence[Table], make_queries: MakeQueries, next_step: bool) -> None:
-    """Collective, like `look_up`. Only training keeps rows, so nothing else is prefetched."""
+def prefetch(
+    module: nn.Module,
+    tables: list[Table],
+    arguments: Any,
+    make_queries: Callable[[bool], list[Query]],
+    next_step: bool,
+) -> PrefetchHandle:
+    """Collective, like `look_up`. Only training keeps rows, so nothing else is prefetched.
+
+    `make_queries` checks the `arguments`, and is told whether that is for a prefetch.
+    """
+    queries: list[Query] = []
+    lookups = []
     if torch.is_grad_enabled():
         with phase("lookup", tables[0]._sharded):
-            for group, queries in _check(tables, make_queries)[1]:
-                prefetching.start(group, queries, next_step=next_step)
+            queries, by_group = _check(tables, partial(make_queries, True))
+            lookups = [prefetching.start(*pair, next_step=next_step) for pair in by_group]
+    for_lookup = partial(make_queries, False)
+    return PrefetchHandle(module, tables, arguments, for_lookup, queries, [*filter(None, lookups)])
 
 
 def _check(
@@ -79,9 +115,7 @@ def _check(
     groups = {table._sharded.placement.shard_group for table in tables}
     widest = min(groups, key=_widest_first) if len(groups) > 1 else next(iter(groups))
     with raise_on_all_ranks(f"lookup of table {tables[0].name!r}", widest, deferred=True):
-        if _is_traced():
-            problem = "a lookup cannot be traced or exported; to serve it, see de.export"
-            raise table_error(tables[0].name, problem)
+        _check_not_traced(tables)
         queries = make_queries()
         by_group = [(widest, queries)] if len(groups) == 1 else _by_shard_group(queries)
         if len(by_group) > 1:
@@ -89,6 +123,12 @@ def _check(
         if len({query.training_mode for query in queries}) > 1:
             _check_modes(queries)
     return queries, by_group
+
+
+def _check_not_traced(tables: Sequence[Table]) -> None:
+    if _is_traced():
+        problem = "a lookup cannot be traced or exported; to serve it, see de.export"
+        raise table_error(tables[0].name, problem)
 
 
 def _check_modes(queries: list[Query]) -> None:
@@ -103,6 +143,10 @@ def _by_shard_group(queries: list[Query]) -> list[tuple[Group, list[Query]]]:
     for query in queries:
         by_group.setdefault(query.table.placement.shard_group, []).append(query)
     return sorted(by_group.items(), key=lambda pair: _widest_first(pair[0]))
+
+
+def _widest_group(tables: Sequence[Table]) -> Group:
+    return min({table._sharded.placement.shard_group for table in tables}, key=_widest_first)
 
 
 def _widest_first(group: Group) -> tuple[int, Any]:

@@ -1,6 +1,7 @@
 """`Embedding` and `EmbeddingBag`: torch's modules, on a table."""
 
-from typing import Literal, Never, overload
+from collections.abc import Callable
+from typing import Any, Literal, Never, overload
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from megatron_dynemb.config.checks import OptionError, check_choice, check_integer
 from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.nn import functional, inputs
+from megatron_dynemb.nn.handle import PrefetchHandle
 from megatron_dynemb.nn.inputs import Jagged
 from megatron_dynemb.nn.table import Table
 from megatron_dynemb.train.query import Query, input_error
@@ -16,7 +18,9 @@ TpInput = Literal["replicated", "split"]
 
 
 class TableModule(nn.Module):
-    """The options that both modules have."""
+    """What both modules have: their options, and the way from their arguments to a lookup."""
+
+    _make_query: Callable[..., Query]
 
     def __init__(
         self,
@@ -61,6 +65,24 @@ class TableModule(nn.Module):
     def _table(self) -> Table:
         """`self.table`, which as a submodule is many times slower to reach."""
         return self._modules["table"]  # type: ignore[return-value]
+
+    def _look_up(self, scoring: inputs.Scoring, input: Any, *more: Tensor | None) -> Any:
+        if isinstance(input, PrefetchHandle):
+            given = [each for each in (scoring.scores, *more) if each is not None]
+            others = bool(given) or scoring.counted is not True
+            return functional.look_up_prefetched(self, input, with_other_arguments=others)[None]
+        arguments = None, scoring, input, *more
+        return functional.look_up([self._table()], lambda: [self._make_query(*arguments)])[None]
+
+    def _prefetch(
+        self, next_step: bool, count: bool, scores: Tensor | None, *arguments: Any
+    ) -> PrefetchHandle:
+        def make_queries(prefetch: bool) -> list[Query]:
+            return [self._make_query(None, inputs.Scoring(count, scores, prefetch), *arguments)]
+
+        return functional.prefetch(
+            self, [self._table()], (arguments, scores), make_queries, next_step
+        )
 
     def _query(
         self,
@@ -145,8 +167,14 @@ class Embedding(TableModule):
     def forward(
         self, input: Jagged, *, count: bool = ..., scores: Tensor | None = ...
     ) -> Jagged: ...
+    @overload
+    def forward(self, input: PrefetchHandle) -> Any: ...
     def forward(
-        self, input: Tensor | Jagged, *, count: bool = True, scores: Tensor | None = None
+        self,
+        input: Tensor | Jagged | PrefetchHandle,
+        *,
+        count: bool = True,
+        scores: Tensor | None = None,
     ) -> Tensor | Jagged:
         """One row for each id. Ids of any shape give that shape with `dim` added.
 
@@ -155,10 +183,7 @@ class Embedding(TableModule):
                 for negatives and tied targets.
             scores: An integer for each id, such as a timestamp, for the table's eviction.
         """
-        scoring = inputs.Scoring(count, scores)
-        return functional.look_up(
-            [self._table()], lambda: [self._make_query(None, scoring, input)]
-        )[None]
+        return self._look_up(inputs.Scoring(count, scores), input)
 
     def prefetch(
         self,
@@ -167,12 +192,9 @@ class Embedding(TableModule):
         count: bool = True,
         scores: Tensor | None = None,
         next_step: bool = False,
-    ) -> None:
+    ) -> PrefetchHandle:
         """Starts fetching the rows of a later call in this step, or in the next. Collective."""
-        scoring = inputs.Scoring(count, scores, prefetch=True)
-        functional.prefetch(
-            [self._table()], lambda: [self._make_query(None, scoring, input)], next_step
-        )
+        return self._prefetch(next_step, count, scores, input)
 
     def _make_query(
         self, feature: str | None, scoring: inputs.Scoring, input: Tensor | Jagged
@@ -226,7 +248,7 @@ class EmbeddingBag(TableModule):
 
     def forward(
         self,
-        input: Tensor | Jagged,
+        input: Tensor | Jagged | PrefetchHandle,
         offsets: Tensor | None = None,
         per_sample_weights: Tensor | None = None,
         *,
@@ -237,8 +259,7 @@ class EmbeddingBag(TableModule):
 
         `count` and `scores` are as in `Embedding`.
         """
-        arguments = None, inputs.Scoring(count, scores), input, offsets, per_sample_weights
-        return functional.look_up([self._table()], lambda: [self._make_query(*arguments)])[None]
+        return self._look_up(inputs.Scoring(count, scores), input, offsets, per_sample_weights)
 
     def prefetch(
         self,
@@ -249,16 +270,9 @@ class EmbeddingBag(TableModule):
         count: bool = True,
         scores: Tensor | None = None,
         next_step: bool = False,
-    ) -> None:
+    ) -> PrefetchHandle:
         """Starts fetching the rows of a later call in this step, or in the next. Collective."""
-        arguments = (
-            None,
-            inputs.Scoring(count, scores, prefetch=True),
-            input,
-            offsets,
-            per_sample_weights,
-        )
-        functional.prefetch([self._table()], lambda: [self._make_query(*arguments)], next_step)
+        return self._prefetch(next_step, count, scores, input, offsets, per_sample_weights)
 
     def _make_query(
         self,

@@ -126,10 +126,11 @@ class ShardedTable:
         if problem := kernels.missing_kernels(device):
             raise table_error(self.name, f"it cannot move to {device}: {problem}")
         self.step.check_no_gradient(f"it cannot move to {device} while it has a gradient")
-        if self.step.next_step_requests:
+        if any(early.request for early in self.step.early_lookups):
             when = "between a prefetch for the next step and that step"
             raise table_error(self.name, f"it cannot move to {device} {when}")
         self.step.end()
+        self.step.forget_next_step()
         device, counts = kernels.canonical(device), self.admission_counts
         shards = {self.shard, self.row_layout, counts}
         copies = {shard: shard.copy_to(device) for shard in shards if shard is not None}

@@ -16,13 +16,21 @@ from megatron_dynemb.table.counters import Counters
 class KeyRequest:
     """Keys that have reached their owners. The rows may be sent now, or after the update."""
 
-    table_indices: list[int]
     first_slots: list[int]  # of each table, the first that waits for this request
     slots: Tensor  # those that this rank has asked for, in the order of the message
     send_counts_WT: Tensor
     recv_counts_WT: Tensor
     received_keys: Tensor
     evaluating: bool
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class EarlyLookup:
+    """A prefetch for the next step, which each of its tables knows of until the update."""
+
+    num_tables: int
+    request: KeyRequest | None  # None if no rank needed another's row
+    on_answered: Callable[[], None]
 
 
 @dataclass(slots=True, eq=False)
@@ -73,7 +81,7 @@ class StepState:
             it is `working_set` itself.
         scratch_set: For one lookup that trains nothing.
         next_step_set: Keys that a prefetch has routed for the next step.
-        next_step_requests: Their requests, which are answered after the update.
+        early_lookups: Those prefetches. Their rows are sent after the update.
         epoch: Counts the steps and the changes of the table, so that a late backward is noticed.
         has_gradient: A backward has run on this rank.
         finalized: `owner_grads` is whole.
@@ -85,7 +93,7 @@ class StepState:
     def __init__(self, spec: TableSpec, shard: Shard, counters: Counters) -> None:
         self._spec, self._counters = spec, counters
         self.make_sets(shard, shard)
-        self.next_step_requests: list[KeyRequest] = []
+        self.early_lookups: list[EarlyLookup] = []
         self.pending_bag_grads: list[PendingBagGrad] = []
         self.epoch, self.finalized = 0, False
         self._forget_gradients()
@@ -145,12 +153,12 @@ class StepState:
         """Takes 1 for the first pass of a checkpointed region, and -1 for the second."""
         self.awaiting_recompute = max(self.awaiting_recompute + change, 0)
 
-    def note_next_step_request(self, request: KeyRequest) -> None:
-        self.next_step_requests.append(request)
+    def note_early_lookup(self, lookup: EarlyLookup) -> None:
+        self.early_lookups.append(lookup)
 
     def forget_next_step(self) -> None:
         self.next_step_set.clear()
-        self.next_step_requests = []
+        self.early_lookups = []
 
     def note_peak(self) -> None:
         self._counters.note_working_set_bytes(self.nbytes)

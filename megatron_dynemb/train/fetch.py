@@ -35,7 +35,6 @@ def send_keys(
     request = None
     if handshake.volume:
         request = KeyRequest(
-            table_indices=[table.placement.table_index for table in sets],
             first_slots=[working_set.view.routed for working_set in sets.values()],
             slots=routes.slots,
             send_counts_WT=routes.counts_WT,
@@ -173,5 +172,5 @@ def _serve_only(group: Group, handshake: Handshake) -> None:
     with streams.on_thread_stream(device):
         none = allocate(0, torch.int64, device)
         keys = _exchange_keys(group, none, zeros_WT, handshake)
-        request = KeyRequest(indices, [], none, zeros_WT, counts_WT, keys, handshake.evaluating)
+        request = KeyRequest([], none, zeros_WT, counts_WT, keys, handshake.evaluating)
         _serve(group, tables, request, [0] * group.size, background=False)

@@ -6,6 +6,7 @@ A lookup changes no table. Its backward adds into this rank's working sets, and 
 from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
 
+import torch
 from torch import Tensor
 
 from megatron_dynemb.comm.group import Group, raise_on_all_ranks
@@ -14,6 +15,7 @@ from megatron_dynemb.errors import table_error
 from megatron_dynemb.kernels.lookup import DedupResult, Features
 from megatron_dynemb.store import WorkingSet
 from megatron_dynemb.table.sharded_table import ShardedTable
+from megatron_dynemb.table.step_state import EarlyLookup
 from megatron_dynemb.train import fetch, grad_sync
 from megatron_dynemb.train.fetch import Sets
 from megatron_dynemb.train.query import Query, offset_error
@@ -32,6 +34,7 @@ class Lookup:
     ) -> None:
         self._group, self._label, self.queries = group, label, queries
         self.device = queries[0].table.device
+        self.tables: list[ShardedTable] = []  # once it has asked for its rows
         self._keeps_rows = own_sets or any(q.needs_rows for q in queries if q.weights is not None)
         self._training = {query.table: None for query in queries if query.trains}
         self._evaluating = len(self._training) < len(queries) and any(q.evaluating for q in queries)
@@ -82,20 +85,63 @@ class Lookup:
         return sets if self._group.size == 1 else {t: sets[t] for t in in_message_order(sets)}
 
     def fetch(self) -> None:
-        """Gives the new slots their rows, and waits for those that a prefetch has asked for."""
+        """Gives the new slots their rows."""
         self._fetch(background=False)
-        for i, query in enumerate(self.queries):
-            if query.trains:
-                step = query.table.step
-                step.note_lookup()
-                query.table.counters.add_ids(query.ids.numel())
-                if step.working_set.arriving:
-                    step.working_set.wait(self._features.last_slot(i))
+        self.use()
 
     def prefetch(self) -> None:
-        """As `fetch`, but it returns while rows are still arriving."""
+        """As `fetch`, but it returns while rows are still arriving. `use` must precede `pool`."""
         with fetch.in_background(list(self._sets.values()), self._group.size, self._dedup):
             self._fetch(background=True)
+        self._keep_rows()  # a bounded working set may be freed before the lookup is used
+
+    def use(self) -> None:
+        """Counts the lookup, and waits for its rows if a prefetch has asked for them.
+
+        It sends nothing. On a GPU it is the stream that waits, and not the host.
+        """
+        training = torch.is_grad_enabled()
+        for i, query in enumerate(self.queries):
+            if query.trains:
+                table = query.table
+                if training:
+                    table.step.note_lookup()
+                    table.counters.add_ids(query.ids.numel())
+                if (working_set := self._sets[table]).arriving:
+                    working_set.wait(self._features.last_slot(i))
+
+    def route_for_next_step(self) -> Handshake:
+        """Sends the keys to their owners now. `start_next_step` has the rows sent. Collective."""
+        group, tables = self._group, in_message_order(self._training)
+        sets = {table: table.step.next_step_set for table in tables}
+        with raise_on_all_ranks(self._label, group, deferred=True):
+            routing = Routing(self.queries, sets, group.size, locating=False)
+        if not (handshake := routing.announce(group, self._label, Header())).pooling:
+            request = fetch.send_keys(group, sets, routing.result.routes, handshake)
+            self._features = routing.features
+            early = EarlyLookup(len(tables), request, self._enter_next_step)
+            for table in tables:
+                table.step.note_early_lookup(early)
+        return handshake
+
+    def _enter_next_step(self) -> None:
+        """The new step's working sets have this lookup's keys, in the slots that it knows."""
+        self._sets = {table: table.step.working_set for table in self._training}
+        self._features.retarget([self._sets[query.table].view for query in self.queries])
+        self._note_epochs()
+        self._keep_rows()
+
+    def _keep_rows(self) -> None:
+        self._kept_rows = [working_set.buffers for working_set in self._sets.values()]
+
+    def _note_epochs(self) -> None:
+        self.tables = list(self._sets)
+        self._epochs = [table.step.epoch for table in self.tables]
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether the rows have been asked for, and are those of the present step."""
+        return bool(self.tables) and self._epochs == [table.step.epoch for table in self.tables]
 
     def _fetch(self, *, background: bool) -> None:
         group, sets, dedup = self._group, self._sets, self._dedup
@@ -104,9 +150,9 @@ class Lookup:
         fetch.copy_local_rows(list(sets.values()), dedup.copies, self._evaluating)
         del self._dedup, self._handshake  # autograd keeps this object until backward
 
-        self.tables = list(sets)
-        self._epochs = [table.step.epoch for table in sets]
-        self._kept_rows = [each.buffers for each in sets.values()] if self._keeps_rows else None
+        self._note_epochs()
+        if self._keeps_rows:
+            self._keep_rows()
         for table, size in zip(self._training, self._sizes_before, strict=True):
             table.counters.add_distinct_ids(table.step.working_set.view.size - size)
 

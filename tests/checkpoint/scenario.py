@@ -141,7 +141,7 @@ def whole_tables(ranks_shares):
             (spread, rule), group = held[0][1], [found for at, _, found in held if at == copy]
             inserts = sum(found[name, "inserts"] for found in group)
             if spread.by_columns:
-                group = _side_by_side(name, group, spread.ranks, rule)
+                group = _side_by_side(name, group, spread.holders, rule)
             for key, value in {**merged(group), (name, "inserts"): inserts}.items():
                 assert whole.setdefault(key, value) == value, key
     return whole

@@ -92,6 +92,35 @@ def test_launches_are_flat_in_ranks_and_tables(costs):
     assert len({tuple(phase.launches for phase in cost.values()) for cost in costs}) == 1
 
 
+def _costs_of_prefetching(tables):
+    (model, optimizer, features), costs = model_of(tables), {}
+    for _ in range(3):
+        with counting(costs, "prefetch"):
+            handle = model.prefetch(features)
+        with counting(costs, "handle"):
+            outputs = model(handle)
+        with counting(costs, "ids"):
+            model(features)
+        backward(outputs)()
+        handle = model.prefetch(features, next_step=True)
+        optimizer.step()
+        with counting(costs, "handle of the step before"):
+            backward(model(handle))
+        optimizer.step()
+    return {phase: cost[:2] for phase, cost in costs.items()}
+
+
+@pytest.mark.parametrize("tables", TABLES)
+@pytest.mark.parametrize("world", RANKS)
+def test_the_lookup_of_a_handle_has_no_wait_and_no_collective(pools, world, tables):
+    assert pools[world].run(_costs_of_prefetching, tables)[0] == {
+        "prefetch": (1, 3),
+        "handle": (0, 0),
+        "ids": (1, 1),
+        "handle of the step before": (0, 0),
+    }
+
+
 def _backends_and_communicators():
     used = []
     all_to_all = dist.all_to_all_single

@@ -251,6 +251,12 @@ class Prefetching(Job):
         return mcore.prefetching(super().batches(module), module.inputs)
 
 
+class PrefetchingHandles(Job):
+    def batches(self, module):
+        pairs = mcore.prefetching(super().batches(module), module.inputs, handles=True)
+        return (batch | {"handles": handles} for batch, handles in pairs)
+
+
 class StockChain(Job):
     """The tables are sharded, but the optimizer is Megatron's own."""
 

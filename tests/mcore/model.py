@@ -62,7 +62,8 @@ class Layer(nn.Module):
     def forward(self, x, batch):
         for lookup, ids in self.inputs(batch).items():
             parts = self.tp.size() if self.case.tp_input == "split" else 1
-            rows = lookup(ids).to(x.device).view(len(batch["target"]) // parts, x.shape[1], WIDTH)
+            rows = lookup(batch.get("handles", {}).get(lookup, ids)).to(x.device)
+            rows = rows.view(len(batch["target"]) // parts, x.shape[1], WIDTH)
             if len(rows) > len(x):
                 rows = tensor_parallel.scatter_to_sequence_parallel_region(rows, group=self.tp)
             elif len(rows) < len(x):

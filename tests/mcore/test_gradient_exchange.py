@@ -33,7 +33,7 @@ def test_one_all_to_all_inside_finalize_and_none_in_backward(megatron, case):
 
 
 def test_sparse_exchange_is_in_flight_during_the_dense_reduction(megatron):
-    for events in watched(megatron, Case(dp=2)):
+    for events in watched(megatron, Case(dp=2, tables=with_exchange(shared_memory=False))):
         kinds = [event.kind for event in select(events, step=1, phase="finalize")]
         between = kinds[kinds.index("gradients") + 1 : kinds.index("gradients awaited")]
         assert any("reduce_scatter" in kind for kind in between), kinds

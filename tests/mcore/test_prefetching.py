@@ -1,18 +1,27 @@
 """`mcore.prefetching` moves fetches earlier, and changes neither results nor traffic."""
 
+import pytest
 import torch
 
 from tests.mcore.cases import ITEMS, STEPS, TIED, Case, Feature, each, with_exchange
-from tests.mcore.job import Prefetching, train
+from tests.mcore.job import Prefetching, PrefetchingHandles, train
 from tests.mcore.traffic import WatchedJob, select, watch
 from tests.mcore.twin import assert_matches
 
 
-class WatchedPrefetching(WatchedJob, Prefetching):
+class WatchedModel(WatchedJob):
     def forward_step(self, batches, chunk):
         batch = next(batches)
         with self.during("model"):
             return super().forward_step(iter([batch]), chunk)
+
+
+class WatchedPrefetching(WatchedModel, Prefetching):
+    pass
+
+
+class WatchedHandles(WatchedModel, PrefetchingHandles):
+    pass
 
 
 @each(
@@ -27,8 +36,16 @@ class WatchedPrefetching(WatchedJob, Prefetching):
         "tied_stages": Case(dp=2, pp=2, microbatches=4, features=TIED),
     }
 )
-def test_prefetching_reaches_the_oracle(megatron, case):
-    assert_matches(case, megatron(case.ranks).run(train, case, Prefetching))
+@pytest.mark.parametrize("job_class", [Prefetching, PrefetchingHandles])
+def test_prefetching_reaches_the_oracle(megatron, case, job_class):
+    assert_matches(case, megatron(case.ranks).run(train, case, job_class))
+
+
+def test_with_handles_the_model_itself_sends_nothing(megatron):
+    case = Case(dp=2, microbatches=4)
+    for _, events in megatron(2).run(watch, case, WatchedHandles):
+        assert select(events, phase="forward", kind="keys")
+        assert select(events, phase="model") == []
 
 
 @each(

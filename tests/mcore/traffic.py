@@ -9,7 +9,9 @@ import torch.distributed as dist
 from megatron.core.distributed import finalize_model_grads
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from megatron_dynemb.comm.shared_memory import SharedMemory
 from tests.mcore.job import Job
+from tests.probes import describe_all_to_all
 
 _ALL_TO_ALL = "alltoall_base_"
 
@@ -33,9 +35,7 @@ class _Collectives(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name = function.__name__.partition(".")[0]
         if function.namespace == "c10d" and name == _ALL_TO_ALL:
-            sent, splits = args[1], args[4]
-            kinds = {torch.int64: "keys", torch.float32: "rows", torch.uint8: "gradients"}
-            self.note(kinds[sent.dtype] if splits else "handshake", sent.nbytes)
+            self.note(*describe_all_to_all(args[1], args[4]))
         elif function.namespace == "c10d":
             self.note(name)
         return function(*args, **(kwargs or {}))
@@ -77,13 +77,21 @@ class WatchedJob(Job):
             return super().update()
 
     def step(self):
-        start = dist.all_to_all_single
+        start, through_memory = dist.all_to_all_single, SharedMemory.all_to_all
 
         def all_to_all(received, sent, *args, **kwargs):
             work = start(received, sent, *args, **kwargs)
             return work and (_NotingWait(work, self.note) if sent.dtype == torch.uint8 else work)
 
-        with _Collectives(self.note), mock.patch.object(dist, "all_to_all_single", all_to_all):
+        def in_memory(memory, received, sent, recv_counts, send_counts):
+            self.note(*describe_all_to_all(sent, send_counts))
+            through_memory(memory, received, sent, recv_counts, send_counts)
+
+        with (
+            _Collectives(self.note),
+            mock.patch.object(dist, "all_to_all_single", all_to_all),
+            mock.patch.object(SharedMemory, "all_to_all", in_memory),
+        ):
             super().step()
 
 

@@ -50,10 +50,21 @@ class Dlrm(nn.Module):
         self.bottom = _mlp([num_dense_features(config.recent_sales), width, config.dim])
         self.top = _mlp([config.dim + len(self._pairs), width, width, 1])
 
-    def forward(self, example: tuple[Batch, Tensor | None], received: None = None) -> Tensor:
+    def prefetch(
+        self, example: tuple[Batch, Tensor | None], *, next_step: bool
+    ) -> de.PrefetchHandle:
+        batch, _ = example
+        return self.sparse.prefetch(batch.of_baskets | batch.of_purchases, next_step=next_step)
+
+    def forward(
+        self,
+        example: tuple[Batch, Tensor | None],
+        received: None = None,
+        prefetched: de.PrefetchHandle | None = None,
+    ) -> Tensor:
         """Returns each purchase's loss, or its logit if the labels are None."""
         batch, labels_N = example
-        rows = self.sparse(batch.of_baskets | batch.of_purchases)
+        rows = self.sparse(prefetched or batch.of_baskets | batch.of_purchases)
         baskets_BVD = torch.stack([rows[name] for name in batch.of_baskets], dim=1)
         dense_ND = self.bottom(batch.dense_NF.to(baskets_BVD.dtype))
         own_NVD = torch.stack([dense_ND, *(rows[name] for name in batch.of_purchases)], dim=1)

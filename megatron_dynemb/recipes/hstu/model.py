@@ -82,14 +82,22 @@ class Retriever(nn.Module):
         return self.lookup["own"].table
 
     def forward(
-        self, microbatch: tuple[Histories, Negatives | None], received: Tensor | None = None
+        self,
+        microbatch: tuple[Histories, Negatives | None],
+        received: Tensor | None = None,
+        prefetched: de.PrefetchHandle | None = None,
     ) -> Any:
         """The last stage returns the losses, or with no negatives the best keys and their logits.
 
         Collective over the ranks of the stage.
         """
         histories, negatives = microbatch
-        rows = self._look_up(histories, negatives)
+        if self.lookup is None:
+            rows = {}
+        elif prefetched is None:
+            rows = self.lookup(**self._inputs(*microbatch))
+        else:
+            rows = self.lookup(prefetched)
         x_TD = self._embed(histories, rows) if received is None else received[:, 0]
         runs = Gaps.of_runs(histories.order.seconds_T, histories.order.lengths)
         for block in self.blocks.values():
@@ -101,16 +109,20 @@ class Retriever(nn.Module):
             return self.head.best(x_SD, histories, rows["own"], self.item_table)
         return self.head.losses(x_SD, histories, negatives, rows)
 
-    def _look_up(self, histories: Histories, negatives: Negatives | None) -> dict[str, Tensor]:
-        """Looks up all of the stage's features in one collective call."""
-        if self.lookup is None:
-            return {}
+    def prefetch(
+        self, microbatch: tuple[Histories, Negatives | None], *, next_step: bool
+    ) -> de.PrefetchHandle:
+        assert self.lookup is not None
+        return self.lookup.prefetch(**self._inputs(*microbatch), next_step=next_step)
+
+    def _inputs(self, histories: Histories, negatives: Negatives | None) -> dict[str, Any]:
+        """Returns the arguments that look up all of the stage's features in one call."""
         features = {**histories.features, "own": histories.own.values}
         if negatives is not None:
             features["negatives"] = negatives.keys_BN
-        features = {name: ids for name, ids in features.items() if name in self.lookup}
+        features = {name: ids for name, ids in features.items() if name in (self.lookup or ())}
         # Every input item is also in "own", so LFU counts it once for each history that has it.
-        return self.lookup(features, count={name: name not in _UNCOUNTED for name in features})
+        return {"features": features, "count": {name: name not in _UNCOUNTED for name in features}}
 
     def _embed(self, histories: Histories, rows: dict[str, Tensor]) -> Tensor:
         baskets_SD = rows["items"] + rows["categories"] if "categories" in rows else rows["items"]

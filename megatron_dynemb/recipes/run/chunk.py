@@ -9,6 +9,7 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
 from megatron_dynemb.comm import job
+from megatron_dynemb.nn import PrefetchHandle
 
 
 class Chunk(MegatronModule):
@@ -24,8 +25,8 @@ class Chunk(MegatronModule):
     def set_input_tensor(self, tensors: list[Tensor | None]) -> None:
         (self._received,) = tensors
 
-    def forward(self, microbatch: Any) -> Tensor:
-        return self.model(microbatch, self._received)
+    def forward(self, microbatch: Any, *prefetched: PrefetchHandle) -> Tensor:
+        return self.model(microbatch, self._received, *prefetched)
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None

@@ -75,6 +75,8 @@ class Recipe(Protocol):
         It is called as `model(microbatch, received)`, with None or the output of the stage before,
         which has three dimensions. The last stage returns a loss for each prediction in training
         mode, and in evaluation mode its predictions: a tensor, or a tuple of them.
+
+        If it has `prefetch(microbatch, *, next_step)`, that call's handle is a third argument.
         """
 
     def microbatches(self, model: Any, place: Place, step: int) -> Sequence[Any]:

@@ -53,6 +53,8 @@ class Trainer:
 
         torch.manual_seed(training.seed)
         self.model = recipe.build(self.place).to(self.device)
+        has_tables = any(isinstance(module, de.Table) for module in self.model.modules())
+        self._prefetches = has_tables and hasattr(self.model, "prefetch")
         self._chunk = Chunk(config, self.model, first=self.place.is_first_stage)
         shares_a_gpu = job.device == "cuda" and dist.get_backend() == "gloo"
         wrap = DistributedDataParallelOverGloo if shares_a_gpu else mcore.DistributedDataParallel
@@ -114,11 +116,16 @@ class Trainer:
 
     def _schedule(self, microbatches: Sequence[Any], finish: Any, **options: bool) -> list[Any]:
         def forward_step(batches: Iterator[Any], chunk: nn.Module) -> tuple[Tensor, Any]:
-            return chunk(to_device(next(batches), self.device)), finish
+            microbatch, handles = next(batches)
+            return chunk(microbatch, *handles.values()), finish
 
+        def ids_of(microbatch: Any) -> dict[nn.Module, Any]:
+            return {self.model: (microbatch,)} if self._prefetches else {}
+
+        on_device = (to_device(microbatch, self.device) for microbatch in microbatches)
         return get_forward_backward_func()(
             forward_step_func=forward_step,
-            data_iterator=iter(microbatches),
+            data_iterator=mcore.prefetching(on_device, ids_of, handles=True),
             model=[self._wrapped],
             num_microbatches=len(microbatches),
             seq_length=1,  # Unused, as is micro_batch_size: stages exchange their shapes.
