@@ -54,10 +54,10 @@ class Ranks:
     used = set()  # noqa: RUF012 - of all pools
     """The backend and the size of those that have run something."""
 
-    def __init__(self, size, group_timeout=120):
+    def __init__(self, size, group_timeout=120, backend=None):
         device = devices.current()
         as_default = torch.get_default_device() == device
-        self._backend = devices.backend(device.type, size) if as_default else "gloo"
+        self._backend = backend or (devices.backend(device.type, size) if as_default else "gloo")
         following = self._backend, device.type, as_default
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes = [], []

@@ -10,6 +10,7 @@ import torch
 
 import megatron_dynemb as de
 from megatron_dynemb import mcore
+from megatron_dynemb.nn.table_base import TableBase
 
 PAGE = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
 PACKAGES = {"de": de, "mcore": mcore}
@@ -29,7 +30,8 @@ NEVER_CALLED = {"TableError", "TableStats"}
 def _public(owner):
     if owner in PACKAGES:
         return set(PACKAGES[owner].__all__)
-    return {name for name in vars(CLASSES[owner]) if name[0] != "_"} - TORCHS
+    ours = [CLASSES[owner], *([TableBase] if owner == "table" else [])]
+    return {name for kind in ours for name in vars(kind) if name[0] != "_"} - TORCHS
 
 
 @pytest.mark.parametrize("owner", OWNERS)

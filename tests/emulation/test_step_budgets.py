@@ -1,6 +1,7 @@
 """What a step may cost the host of a GPU, for any number of ranks and tables."""
 
 import contextlib
+import dataclasses
 from typing import NamedTuple
 from unittest import mock
 
@@ -13,6 +14,7 @@ from tests import devices
 from tests.emulation import device as emulation
 from tests.probes import traffic
 from tests.ranks import Ranks
+from tools.bench import scaling
 
 RANKS, TABLES = (2, 4), (2, 24)
 
@@ -64,12 +66,9 @@ def _costs_of_a_step(tables, sharding=de.RowWise()):  # noqa: B008 - frozen
 def pools(emulated):
     """Ranks by their number, with NCCL's twin as their only backend."""
     emulation.install()
-    with (
-        devices.under_test(emulated),
-        mock.patch.object(devices, "_EMULATED_GPUS", max(RANKS)),
-        contextlib.ExitStack() as stack,
-    ):
-        yield {size: stack.enter_context(contextlib.closing(Ranks(size))) for size in RANKS}
+    with devices.under_test(emulated), contextlib.ExitStack() as stack:
+        started = (contextlib.closing(Ranks(size, backend=emulation.BACKEND)) for size in RANKS)
+        yield dict(zip(RANKS, map(stack.enter_context, started), strict=True))
 
 
 @pytest.fixture(scope="module")
@@ -119,6 +118,17 @@ def test_the_lookup_of_a_handle_has_no_wait_and_no_collective(pools, world, tabl
         "ids": (1, 1),
         "handle of the step before": (0, 0),
     }
+
+
+@pytest.mark.parametrize("clipped", [False, True])
+@pytest.mark.parametrize(("world", "tables", "microbatches"), [(2, 24, 1), (4, 2, 3)])
+def test_the_scaling_model_predicts_real_ranks(pools, world, tables, microbatches, clipped):
+    load = dataclasses.replace(scaling.LOAD, microbatches=microbatches)
+    counted = scaling.summarize(pools[world].run(scaling.count, load, tables, clipped=clipped))
+    with torch.device("cpu"):
+        predicted = scaling.predict(load, tables, world, clipped=clipped)
+    assert predicted.control == counted.control
+    assert predicted.bytes_sent == pytest.approx(counted.bytes_sent, rel=0.06)
 
 
 def _backends_and_communicators():

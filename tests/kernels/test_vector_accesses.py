@@ -13,7 +13,7 @@ CSRC = Path(__file__).parents[2] / "csrc"
 
 @pytest.mark.parametrize(
     ("file", "name", "count"),
-    [("pool", "CopyRows|PoolBag", 6), ("accumulate", "5Level", 1), ("update", "IfTouched", 3)],
+    [("pool", "CopyRows|PoolBag", 6), ("segmented_sum", "5Level", 1), ("update", "IfTouched", 3)],
 )
 def test_rows_are_loaded_and_stored_16_bytes_at_a_time(file, name, count, tmp_path):
     if not (compiler := nvcc.find()):

@@ -33,7 +33,7 @@ PLACEMENTS: dict[str, Sharding] = {
 }
 
 
-class _Listener(TorchDispatchMode):
+class Listener(TorchDispatchMode):
     """Adds up what this rank hands to collectives for other ranks."""
 
     def __init__(self) -> None:
@@ -70,13 +70,13 @@ def _ranks_of(group: Any) -> list[int]:
 
 
 @functools.cache
-def _batch(load: Load, number: int) -> Tensor:
+def batch_of(load: Load, number: int) -> Tensor:
     """One rank's keys of one step, by microbatch and bag."""
-    shape = torch.Size((MICROBATCHES, load.bags, load.length))
+    shape = torch.Size((load.microbatches, load.bags, load.length))
     if load.rows is None:
         return keys_of(torch.arange(shape.numel()) + number * shape.numel()).view(shape)
     generator, cdf = torch.Generator().manual_seed(number), traffic_model.zipf(load.rows).cumsum(0)
-    bags: list[set[int]] = [set() for _ in range(MICROBATCHES * load.bags)]
+    bags: list[set[int]] = [set() for _ in range(load.microbatches * load.bags)]
     for bag in bags:
         while missing := load.length - len(bag):
             draws = torch.rand(missing, dtype=torch.float64, generator=generator)
@@ -100,13 +100,13 @@ class Measurement:
 def measure(load: Load, sharding: Sharding, pooled: bool) -> Measurement:
     """Trains a new table for a step, or up to its first sync. Collective."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    exchange = de.Exchange(pooling="owner" if pooled else "rows")
+    exchange = de.Exchange(pooling="owner" if pooled else "rows", shared_memory=False)
     table = de.Table("t", load.dim, optimizer=de.Adagrad(), sharding=sharding, exchange=exchange)
     module = de.Embedding(table) if load.length == 1 else de.EmbeddingBag(table, mode="sum")
     optimizer = de.EmbeddingOptimizer(module)
     steps = sharding.sync.every if sharding.sync else 1
-    batches = [_batch(load, step * ranks + rank) for step in range(steps)]
-    with _Listener() as heard:
+    batches = [batch_of(load, step * ranks + rank) for step in range(steps)]
+    with Listener() as heard:
         for batch in batches:
             for keys in batch:
                 module(keys).sum().backward()
@@ -174,7 +174,7 @@ def _report(loads: dict[str, Load], placements: list[str]) -> None:
     if dist.get_rank() == 0:
         print(f"{RANKS} ranks, counted as {PER_HOST} to a host; {MICROBATCHES} microbatches.\n")
         for ids, load in loads.items():
-            keys = _batch(load, 0)
+            keys = batch_of(load, 0)
             print(
                 f"- {ids}: {load}; rank 0 has {keys.numel():,} ids, {len(keys.unique()):,} distinct"
             )

@@ -33,10 +33,11 @@ class Load:
     rows: int | None
     """Ids follow Zipf's law over this many. With None, no id ever repeats."""
     dim: int = 64
+    microbatches: int = MICROBATCHES
 
     def distinct(self, batches: int = 1) -> float:
         """The distinct ids expected in so many batches. A batch is one rank's step."""
-        bags = batches * MICROBATCHES * self.bags
+        bags = batches * self.microbatches * self.bags
         if self.rows is None:
             return bags * self.length
         return _distinct(self.rows, bags * _draws_to_fill(self.rows, self.length))
@@ -105,8 +106,13 @@ def predict(load: Load, sharding: Sharding, *, pooled: bool, ranks: int, per_hos
         near = max(per_host // group, 1)  # replicas on one host
         away = _away(replicas, near)
         if sharding.sync is None:
-            merged = (replicas - 1) * load.distinct(group) * share * (GRADIENT_HEAD + row)
-            parts.append(_Part(merged, 0, away, transfers=1, handshakes=2, size=replicas))
+            # Two replicas swap their keys. More deal them out, and send each share's sums to all.
+            stages = 1 if replicas == 2 else 2
+            keys = load.distinct(group)
+            if stages == 2:
+                keys = (keys + load.distinct(ranks)) * (replicas - 1) / replicas
+            merged = keys * share * (GRADIENT_HEAD + row)
+            parts.append(_Part(merged, 0, away, stages, stages + 1, replicas))
         else:
             every = sharding.sync.every
             head = (replicas - 1) * REPORT / every
@@ -149,8 +155,8 @@ def _fetch(load: Load, group: int, owners: int, share: float, row: float) -> _Pa
     return _Part(
         owner=(owners - 1) * to_owner + (group - 1) * from_owner,
         other=owners * to_owner,
-        transfers=2 * MICROBATCHES + 1,
-        handshakes=MICROBATCHES + 2,
+        transfers=2 * load.microbatches + 1,
+        handshakes=load.microbatches + 2,
     )
 
 
