@@ -51,6 +51,11 @@ def group_of(ranks: Ranks, transport: Transport, like: dist.ProcessGroup) -> Gro
     return known[ranks, transport]
 
 
+def made_for_this_rank() -> set[Group]:
+    made = _groups.get(dist.group.WORLD, {}) if dist.is_initialized() else {}
+    return {group for group in made.values() if group is not None}
+
+
 def _new_group(ranks: Ranks, transport: Transport, like: dist.ProcessGroup) -> Group | None:
     if len(ranks) == 1:
         return Group(ranks) if dist.get_rank() in ranks else None

@@ -120,6 +120,26 @@ def test_the_lookup_of_a_handle_has_no_wait_and_no_collective(pools, world, tabl
     }
 
 
+def _largest_message_between_replicas():
+    embedding = de.Embedding(de.Table("t", 8, sharding=de.Replicated()))
+    optimizer = de.EmbeddingOptimizer(embedding)
+    embedding(torch.arange(3000)).sum().backward()
+    all_to_all, received = dist.all_to_all_single, []
+
+    def listening(into, *args, **kwargs):
+        received.append(into.nbytes)
+        return all_to_all(into, *args, **kwargs)
+
+    with mock.patch.object(dist, "all_to_all_single", listening):
+        optimizer.step()
+    return max(received)
+
+
+def test_exact_replicas_receive_the_steps_distinct_keys_however_many_they_are(pools):
+    all_keys = 3000 * (16 + 8 * 4)
+    assert max(pools[4].run(_largest_message_between_replicas)) < 1.2 * all_keys
+
+
 @pytest.mark.parametrize("clipped", [False, True])
 @pytest.mark.parametrize(("world", "tables", "microbatches"), [(2, 24, 1), (4, 2, 3)])
 def test_the_scaling_model_predicts_real_ranks(pools, world, tables, microbatches, clipped):

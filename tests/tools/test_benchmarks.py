@@ -131,7 +131,7 @@ def test_the_target_is_against_the_fastest_rival(target, cells):
     result = replace(CONTESTS["pool-2-ranks"], target=target), turns.Outcome(seconds=seconds)
     text = report.markdown([result])
     assert f"| POOL, 2 ranks | TorchRec row-wise | 1.0 | 2.0 | {cells} |" in text
-    assert "| POOL, 2 ranks, shared memory | TorchRec row-wise | 5.0 | 2.0 | " in text
+    assert "| POOL, 2 ranks, gloo | TorchRec row-wise | 5.0 | 2.0 | " in text
     assert "| TorchRec table-wise | 1.0 | 9.0 | **9.00** times as fast (9.00 to 9.00) |\n" in text
 
 

@@ -75,9 +75,7 @@ def _against_sparse_adam(name: str) -> Contest:
 
 def _against_torchrec(name: str, ratio: float, traffic_target: float | None = None) -> Contest:
     workload = WORKLOADS[name]
-    options: dict[str, dict[str, Any]] = {
-        "shared memory": {"exchange": de.Exchange(shared_memory=True)}
-    }
+    options: dict[str, dict[str, Any]] = {"gloo": {"exchange": de.Exchange(shared_memory=False)}}
     if workload.longest_bag is not None:
         owner = de.Exchange(pooling="owner")
         options["table-wise pooling"] = {"sharding": de.TableWise(), "exchange": owner}
@@ -107,23 +105,25 @@ def _against_ourselves(change: str, workload: Workload, ratio: float) -> Contest
 
 
 _SEQ, _POOL, _MANY = WORKLOADS["SEQ"], WORKLOADS["POOL"], WORKLOADS["MANY"]
-_AS_FAST, _CLOSE = Target(1), Target(1.3, of_time=True)
+_AS_FAST = Target(1)
 
 CONTESTS = {
-    "seq": _against_fbgemm("SEQ", _SEQ, _AS_FAST),
+    "seq": _against_fbgemm("SEQ", _SEQ, Target(1.2)),
     "seq-2-threads": _against_fbgemm("SEQ, 2 threads", _SEQ, _AS_FAST, threads=2),
-    "pool": _against_fbgemm("POOL", _POOL, _AS_FAST),
+    "pool": _against_fbgemm("POOL", _POOL, Target(1.3)),
     "pool-2-threads": _against_fbgemm("POOL, 2 threads", _POOL, _AS_FAST, threads=2),
-    "many": _against_fbgemm("MANY", _MANY, _CLOSE),
-    "seq-1-microbatch": _against_fbgemm("SEQ, 1 microbatch", replace(_SEQ, microbatches=1), _CLOSE),
+    "many": _against_fbgemm("MANY", _MANY, _AS_FAST),
+    "seq-1-microbatch": _against_fbgemm(
+        "SEQ, 1 microbatch", replace(_SEQ, microbatches=1), _AS_FAST
+    ),
     "pool-1-microbatch": _against_fbgemm(
-        "POOL, 1 microbatch", replace(_POOL, microbatches=1), _CLOSE
+        "POOL, 1 microbatch", replace(_POOL, microbatches=1), _AS_FAST
     ),
     "seq-adam": _against_sparse_adam("SEQ"),
     "pool-adam": _against_sparse_adam("POOL"),
-    "seq-2-ranks": _against_torchrec("SEQ", 3, traffic_target=1 / 3),
-    "pool-2-ranks": _against_torchrec("POOL", 1.3),
-    "many-2-ranks": _against_torchrec("MANY", 1.3),
+    "seq-2-ranks": _against_torchrec("SEQ", 4, traffic_target=1 / 3),
+    "pool-2-ranks": _against_torchrec("POOL", 2),
+    "many-2-ranks": _against_torchrec("MANY", 1.8),
     "unbounded-keys": Contest(
         title="SEQ, unbounded keys",
         ours=Entrant(Ours, _SEQ),
@@ -131,7 +131,7 @@ CONTESTS = {
         target=Target(6),
         others={"MCH, once in 100 steps": Entrant(partial(ManagedCollision, interval=100), _SEQ)},
     ),
-    "new-keys": _against_ourselves("every key new", replace(_SEQ, new_keys=1), 3),
+    "new-keys": _against_ourselves("every key new", replace(_SEQ, new_keys=1), 2.5),
     "more-rows": _against_ourselves("10 times the rows", replace(_SEQ, spacing=10), 1.3),
     "more-microbatches": _against_ourselves("80 microbatches", replace(_SEQ, microbatches=80), 10),
 }
