@@ -124,6 +124,10 @@ void bind_views(nb::module_& m) {
            [](Features& features, const Sets& sets) {
              for (size_t i = 0; i < features.size(); ++i) features[i].set = sets.at(i);
            })
+      .def("set_joint_width",
+           [](Features& features, int64_t width) {
+             for (Feature& f : features) f.joint_width = width;
+           })
       .def("last_slot", [](const Features& f, size_t i) { return f.at(i).last_slot; });
 }
 

@@ -66,6 +66,12 @@ struct Feature {
   int32_t* winners = nullptr;  // [num_bags, dim] the position of the id that gave each maximum
   int32_t last_slot = kPadding;
 
+  // If its output is some columns of a wider tensor, that tensor's width. Its gradient is alike.
+  int64_t joint_width = 0;
+
+  // The floats from one row of the output to the next.
+  DYNEMB_INLINE int64_t output_stride(int64_t dim) const { return joint_width ? joint_width : dim; }
+
   // Offsets start at 0, never decrease, and stay within the ids.
   DYNEMB_INLINE bool is_bad_offset(int64_t i) const {
     return i == 0 ? offsets[0] != 0 : offsets[i] < offsets[i - 1] || offsets[i] > num_ids;

@@ -44,7 +44,7 @@ inline void add_rows(const Backward b, const float* grad, int64_t dim) {
     const IdsAhead ahead(0, mine.size(), [&](int64_t k) { b.load(mine[k], dim); });
     for (int64_t k = 0; k < mine.size(); ++k) {
       ahead.reach(k);
-      const float* row = grad + mine[k] * dim;
+      const float* row = grad + mine[k] * b.f.output_stride(dim);
       b.add(mine[k], dim, [&](int64_t c) { return row[c]; });
     }
   });
@@ -55,7 +55,7 @@ template <int64_t kDim>
 void add_plain_bags(const Backward b, const float* grad, Width<kDim>) {
   const Feature& f = b.f;
   const IdsAhead ahead(0, f.num_ids, [&](int64_t i) { b.load(i, kDim); });
-  for (int64_t bag = 0; bag < f.num_bags; ++bag, grad += kDim) {
+  for (int64_t bag = 0; bag < f.num_bags; ++bag, grad += f.output_stride(kDim)) {
     const int64_t begin = f.bounds[bag], end = f.bounds[bag + 1];
     HeldRow<kDim> row;
     row.load(grad);
@@ -73,7 +73,7 @@ inline void add_bags(const Backward b, const float* grad, int64_t dim) {
   const IdsAhead ahead(0, f.num_ids, [&](int64_t i) {
     if (b.share.has(b.slots[i])) b.load(i, dim);
   });
-  for (int64_t bag = 0; bag < f.num_bags; ++bag, grad += dim) {
+  for (int64_t bag = 0; bag < f.num_bags; ++bag, grad += f.output_stride(dim)) {
     const float mean = f.pooling == Pooling::kMean ? 1.0f / bag_size(f, bag) : 1.0f;
     for (int32_t i = f.bounds[bag], end = f.bounds[bag + 1]; i < end; ++i) {
       ahead.reach(i);

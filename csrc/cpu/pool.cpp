@@ -37,7 +37,7 @@ auto rows_of(const Feature& f, Range outputs, int64_t dim) {
 template <class Element>
 void copy_rows(const Feature& f, Range ids, int64_t dim, float* out) {
   auto rows = rows_of<Element>(f, ids, dim);
-  for (int64_t i = ids.begin; i < ids.end; ++i, out += dim) {
+  for (int64_t i = ids.begin; i < ids.end; ++i, out += f.output_stride(dim)) {
     if (const Element* row = rows(i)) {
       copy_row(out, row, dim);
     } else {
@@ -55,7 +55,7 @@ inline void divide_if_mean(const Feature& f, int64_t bag, int64_t dim, float* ou
 template <class Element>
 void sum_bags(const Feature& f, Range bags, int64_t dim, float* __restrict out) {
   auto rows = rows_of<Element>(f, bags, dim);
-  for (int64_t bag = bags.begin; bag < bags.end; ++bag, out += dim) {
+  for (int64_t bag = bags.begin; bag < bags.end; ++bag, out += f.output_stride(dim)) {
     for (int64_t c = 0; c < dim; ++c) out[c] = 0;
     for (int64_t i = f.bounds[bag], end = f.bounds[bag + 1]; i < end; ++i) {
       const Element* row = rows(i);
@@ -72,7 +72,7 @@ void sum_bags(const Feature& f, Range bags, int64_t dim, float* __restrict out) 
 template <int64_t kDim>
 void sum_plain_bags(const Feature& f, Range bags, Width<kDim>, float* out) {
   auto rows = rows_of<float, true>(f, bags, kDim);
-  for (int64_t bag = bags.begin; bag < bags.end; ++bag, out += kDim) {
+  for (int64_t bag = bags.begin; bag < bags.end; ++bag, out += f.output_stride(kDim)) {
     HeldRow<kDim> sum;
     for (int64_t i = f.bounds[bag], end = f.bounds[bag + 1]; i < end; ++i) sum.add(rows(i));
     sum.store(out);
@@ -84,7 +84,7 @@ void sum_plain_bags(const Feature& f, Range bags, Width<kDim>, float* out) {
 template <class Element>
 void max_bags(const Feature& f, Range bags, int64_t dim, float* __restrict out) {
   auto rows = rows_of<Element>(f, bags, dim);
-  for (int64_t bag = bags.begin; bag < bags.end; ++bag, out += dim) {
+  for (int64_t bag = bags.begin; bag < bags.end; ++bag, out += f.output_stride(dim)) {
     int32_t* winners = f.winners + bag * dim;
     std::fill_n(out, dim, 0.0f);
     std::fill_n(winners, dim, kPadding);
@@ -110,7 +110,7 @@ void pool(const Features& features, const std::vector<float*>& outputs, int thre
     run_on_rows(*features[r.job].set->shard, [&](auto dim, auto element) {
       using Element = decltype(element);
       const Feature f = features[r.job];
-      float* out = outputs[r.job] + r.begin * dim;
+      float* out = outputs[r.job] + r.begin * f.output_stride(dim);
       if (f.pooling == Pooling::kNone) return copy_rows<Element>(f, r, dim, out);
       if (f.pooling == Pooling::kMax) return max_bags<Element>(f, r, dim, out);
       if constexpr (kCanHold<decltype(dim)>) {
@@ -131,11 +131,12 @@ void weight_gradients(const Features& features, int64_t job, const float* grad, 
       using Element = decltype(element);
       auto rows = rows_of<Element>(f, r, dim);
       for (int64_t bag = r.begin; bag < r.end; ++bag) {
+        const float* upstream = grad + bag * f.output_stride(dim);
         for (int64_t i = f.bounds[bag]; i < f.bounds[bag + 1]; ++i) {
           const Element* row = rows(i);
           if (row == nullptr) continue;
-          out[i] = ordered_sum<float>(
-              dim, [&](int64_t c) { return to_float(row[c]) * grad[bag * dim + c]; });
+          out[i] =
+              ordered_sum<float>(dim, [&](int64_t c) { return to_float(row[c]) * upstream[c]; });
         }
       }
     });

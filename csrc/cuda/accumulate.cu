@@ -80,10 +80,14 @@ __device__ void list_terms(const Listing& job, int64_t bag, Term* terms, Team te
     share = 1.0f / static_cast<float>(team.sum(size));
   }
   const int32_t* winners = f.pooling == Pooling::kMax ? f.winners + bag * job.dim : nullptr;
+  const float* grad = job.grad + bag * f.output_stride(job.dim);
   for (int64_t i = begin + team.lane; i < end; i += team.size) {
-    terms[job.first + i] = {job.grad + bag * job.dim,          winners,
-                            f.scores ? f.scores[i] : kNoScore, f.weights ? f.weights[i] : share,
-                            static_cast<int32_t>(i),           f.counted};
+    terms[job.first + i] = {grad,
+                            winners,
+                            f.scores ? f.scores[i] : kNoScore,
+                            f.weights ? f.weights[i] : share,
+                            static_cast<int32_t>(i),
+                            f.counted};
   }
 }
 

@@ -24,6 +24,8 @@ struct Reading {
         dtype(f.set->shard->dtype),
         out(out) {}
 
+  __device__ float* output(int64_t row) const { return out + row * f.output_stride(dim); }
+
   __device__ bool is_long(int64_t bag) const {
     return f.bounds[bag + 1] - f.bounds[bag] > long_bag;
   }
@@ -65,7 +67,7 @@ struct CopyRows {
     const int64_t begin = item * kAtOnce, end = smaller(begin + kAtOnce, job.f.num_ids);
     for_columns<Element>(job.dim, team, [&](auto columns) {
       for_rows<Element>(job, begin, end, columns, [&](int64_t i, const auto& values, bool) {
-        columns.put(job.out + i * job.dim, values);
+        columns.put(job.output(i), values);
       });
     });
   }
@@ -117,7 +119,7 @@ struct Sum {
     if (job.f.pooling == Pooling::kMean && size > 1) {
       sum = columns.make([&](int k) { return sum.at[k] / static_cast<float>(size); });
     }
-    columns.put(job.out + bag * job.dim, sum);
+    columns.put(job.output(bag), sum);
   }
 };
 
@@ -140,7 +142,7 @@ struct Maximum {
   }
 
   __device__ __forceinline__ void write(int64_t bag) {
-    columns.put(job.out + bag * job.dim, most);
+    columns.put(job.output(bag), most);
     columns.put(job.f.winners + bag * job.dim, winners);
   }
 };
@@ -221,7 +223,7 @@ void weight_gradients(const Features& features, int64_t feature, const float* gr
       using Element = decltype(element);
       for_columns<Element>(job.dim, team, [&](auto columns) {
         const auto row = columns.load(job.row<Element>(i, f.num_ids));
-        const auto upstream = columns.load(grad + bag * job.dim);
+        const auto upstream = columns.load(grad + bag * f.output_stride(job.dim));
 #pragma unroll
         for (int k = 0; k < kChunk<Element>; ++k) product += row.at[k] * upstream.at[k];
       });

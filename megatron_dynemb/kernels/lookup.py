@@ -1,7 +1,7 @@
 """Kernels of a lookup: ids to slots, rows to and from messages, slots to outputs, and backward."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +19,10 @@ from megatron_dynemb.kernels.library import (
 )
 
 Counts = TypeVar("Counts", Tensor, np.ndarray)
+
+Columns = Sequence[int] | None
+"""For features whose outputs are side by side in one tensor: the first column of each, and then
+the tensor's width. That tensor, or its gradient, then stands in the place of each feature's own."""
 
 _POOLING = {pooling.name: pooling.value for pooling in native.Pooling}
 
@@ -104,18 +108,29 @@ class Features:
     def last_slot(self, feature: int) -> int:
         return self._native.last_slot(feature)
 
-    def pool(self, outputs: Sequence[Tensor]) -> None:
-        run(self._device, native.pool, self._native, [*map(address, outputs)])
+    def pool(self, outputs: Sequence[Tensor], columns: Columns = None) -> None:
+        run(self._device, native.pool, self._native, self._addresses(outputs, columns))
 
-    def accumulate(self, grads: Sequence[Tensor | None], targets: Sequence[SetView]) -> None:
-        addresses = [NULL if grad is None else address(grad) for grad in grads]
-        run(self._device, native.accumulate, self._native, addresses, targets)
+    def accumulate(
+        self, grads: Sequence[Tensor | None], targets: Sequence[SetView], columns: Columns = None
+    ) -> None:
+        run(self._device, native.accumulate, self._native, self._addresses(grads, columns), targets)
 
-    def weight_gradients(self, feature: int, grad: Tensor, num_ids: int) -> Tensor:
+    def weight_gradients(
+        self, feature: int, grad: Tensor, num_ids: int, columns: Columns = None
+    ) -> Tensor:
         out = grad.new_zeros(num_ids)
-        arguments = self._native, feature, address(grad), address(out)
-        run(self._device, native.weight_gradients, *arguments)
+        (start,) = self._addresses([grad], columns and [columns[feature], columns[-1]])
+        run(self._device, native.weight_gradients, self._native, feature, start, address(out))
         return out
+
+    def _addresses(self, tensors: Sequence[Tensor | None], columns: Columns) -> list[Any]:
+        """Returns where each feature's rows start, and tells the kernels how far apart they are."""
+        self._native.set_joint_width(columns[-1] if columns else 0)
+        if columns is None:
+            return [NULL if tensor is None else address(tensor) for tensor in tensors]
+        pairs = zip(tensors, columns, strict=False)
+        return [NULL if tensor is None else address(tensor) + 4 * first for tensor, first in pairs]
 
 
 class Dedup:

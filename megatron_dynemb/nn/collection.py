@@ -1,12 +1,13 @@
 """Many features in one lookup."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from megatron_dynemb.errors import TableError
-from megatron_dynemb.nn import functional, inputs
+from megatron_dynemb.nn import functional, inputs, joint_input
 from megatron_dynemb.nn.handle import PrefetchHandle
 from megatron_dynemb.nn.inputs import Jagged
 from megatron_dynemb.nn.modules import Embedding, EmbeddingBag
@@ -40,6 +41,10 @@ class EmbeddingCollection(nn.Module):
         for feature, position in self._positions.items():
             self.add_module(position, modules[feature])
 
+    @functools.cached_property
+    def _has_only_bags(self) -> bool:
+        return all(isinstance(module, EmbeddingBag) for module in self.children())
+
     def __getitem__(self, feature: str) -> Embedding | EmbeddingBag:
         return self._modules[self._positions[feature]]  # type: ignore[return-value]
 
@@ -55,18 +60,26 @@ class EmbeddingCollection(nn.Module):
         *,
         count: bool | Mapping[str, bool] = True,
         scores: Mapping[str, Tensor] | None = None,
-    ) -> dict[str, Any]:
-        """Each feature's output, as its module would give it.
+        concatenate: bool = False,
+    ) -> Any:
+        """Returns a dict of each feature's output, as its module would give it.
 
-        `features` is a dict of some or all features, or TorchRec's `KeyedJaggedTensor` with all.
-        `count` is one value for all features, or like `scores` a dict for some.
+        Args:
+            features: A dict of some or all features; TorchRec's `KeyedJaggedTensor` with all; or
+                one `Jagged` with equally many bags for each, in the collection's order.
+            count: One value for all features, or like `scores` a dict for some.
+            concatenate: Returns one tensor, with the features' outputs side by side.
         """
         if isinstance(features, PrefetchHandle):
             others = count is not True or scores is not None
-            return functional.look_up_prefetched(self, features, with_other_arguments=others)
-        return functional.look_up(
-            self._tables, lambda: self._make_queries(features, self._scoring(count, scores))
-        )
+            return functional.look_up_prefetched(
+                self, features, concatenate, with_other_arguments=others
+            )
+
+        def make_queries() -> list[Query]:
+            return self._make_queries(features, self._scoring(count, scores))
+
+        return functional.look_up(self._tables, make_queries, concatenate)
 
     def prefetch(
         self,
@@ -104,6 +117,11 @@ class EmbeddingCollection(nn.Module):
 
     def _make_queries(self, features: Any, scoring: dict[str, inputs.Scoring]) -> list[Query]:
         """Checks the input, and returns its queries in the collection's order."""
+        if isinstance(features, Jagged):
+            return self._joint_queries(features, list(self._positions), None, scoring)
+        if self._is_joint_torchrec(features):
+            joint = Jagged(features.values(), features.offsets(), features.weights_or_none())
+            return self._joint_queries(joint, features.keys(), features.length_per_key(), scoring)
         if hasattr(features, "to_dict") and hasattr(features, "weights_or_none"):
             features = self._from_torchrec(features)
         elif not isinstance(features, Mapping) or not features:
@@ -119,11 +137,46 @@ class EmbeddingCollection(nn.Module):
             if name in features
         ]
 
-    def _from_torchrec(self, keyed: Any) -> Features:
+    def _joint_queries(
+        self,
+        joint: Jagged,
+        names: list[str],
+        num_ids: list[int] | None,
+        scoring: dict[str, inputs.Scoring],
+    ) -> list[Query]:
+        """Returns the queries of an input that has the bags of all `names`, in that order."""
+        if not self._has_only_bags:
+            raise self._error("has a de.Embedding, so it takes a dict and not one de.Jagged")
+        self._check_all_among(places := {name: i for i, name in enumerate(names)})
+        tables = [table._sharded for table in self._tables]
+        for table in tables:
+            if table.device is not tables[0].device:
+                inputs.integers(table, None, "ids", joint.values)  # this or the next says so
+        ids, offsets, weights, bags = joint_input.split(tables[0], joint, len(names), num_ids)
+        queries = []
+        modules: dict[str, Any] = self._modules
+        for name, position in self._positions.items():
+            bag, i = modules[position], places[name]
+            table, its_scoring = bag._table(), scoring.get(name, inputs.DEFAULT_SCORING)
+            if joint.weights is not None:
+                bag._check_takes_weights(name)
+            its_bags = ids[i], bag.mode, offsets[i], bags, weights[i]
+            queries.append(bag._query(table, name, its_scoring, *its_bags))
+        return queries
+
+    def _is_joint_torchrec(self, features: Any) -> bool:
+        """Whether it is a `KeyedJaggedTensor` that need not be taken apart by feature."""
+        keyed = self._has_only_bags and hasattr(features, "length_per_key")
+        return keyed and not features.variable_stride_per_key()
+
+    def _check_all_among(self, given: Mapping[str, Any]) -> None:
         """One `KeyedJaggedTensor` often feeds several collections, so other keys are left alone."""
-        parts = keyed.to_dict()
-        if missing := [name for name in self._positions if name not in parts]:
-            raise self._error(f"needs the feature {missing[0]!r}, and got {list(parts)}")
+        if not self._positions.keys() <= given.keys():
+            missing = next(name for name in self._positions if name not in given)
+            raise self._error(f"needs the feature {missing!r}, and got {list(given)}")
+
+    def _from_torchrec(self, keyed: Any) -> Features:
+        self._check_all_among(parts := keyed.to_dict())
         return {
             name: Jagged(parts[name].values(), parts[name].offsets(), parts[name].weights_or_none())
             for name in self._positions

@@ -14,7 +14,8 @@ from torch.autograd.function import once_differentiable
 from megatron_dynemb.comm.group import Group, raise_on_all_ranks
 from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.kernels import HOST
-from megatron_dynemb.nn import step_guard
+from megatron_dynemb.nn import concatenation, step_guard
+from megatron_dynemb.nn.concatenation import ConcatenatedLookup
 from megatron_dynemb.nn.handle import PrefetchHandle
 from megatron_dynemb.nn.table import Table
 from megatron_dynemb.policies import replica_sync
@@ -25,7 +26,7 @@ from megatron_dynemb.train.lookup import Lookup, check_offsets
 from megatron_dynemb.train.owner_pooling import OwnerPooledLookup
 from megatron_dynemb.train.query import Query, label_of_queries
 
-AnyLookup = Lookup | OwnerPooledLookup
+AnyLookup = Lookup | OwnerPooledLookup | ConcatenatedLookup
 MakeQueries = Callable[[], list[Query]]
 """Checks the input. It is called from here, so that bad input on one rank raises on all."""
 
@@ -37,42 +38,58 @@ with torch.inference_mode(False):
 
 
 @torch.compiler.disable
-def look_up(tables: Sequence[Table], make_queries: MakeQueries) -> dict[Any, Any]:
-    """Returns each feature's output. Collective, with one exchange in each shard group."""
+def look_up(tables: Sequence[Table], make_queries: MakeQueries, concatenate: bool = False) -> Any:
+    """Returns a dict of each feature's output, or all of them in one tensor.
+
+    Collective, with one exchange in each shard group.
+    """
     with phase("lookup", tables[0]._sharded):
-        queries, by_group = _check(tables, make_queries)
+        queries, by_group = _check(tables, make_queries, concatenate)
         # A generator, so each is pooled before the next begins, which may free this one's rows.
-        return _outputs(queries, (each for pair in by_group for each in _lookups(*pair)))
+        lookups = (each for pair in by_group for each in _lookups(*pair))
+        return _outputs(queries, lookups, concatenate)
 
 
 @torch.compiler.disable
 def look_up_prefetched(
-    module: nn.Module, handle: PrefetchHandle, *, with_other_arguments: bool
-) -> dict[Any, Any]:
+    module: nn.Module,
+    handle: PrefetchHandle,
+    concatenate: bool = False,
+    *,
+    with_other_arguments: bool,
+) -> Any:
     """As `look_up`. While the handle is ready, it neither communicates nor waits for a GPU."""
     tables = handle._tables
     try:
         handle._check_use(module, with_other_arguments=with_other_arguments)
         _check_not_traced(tables)
+        if concatenate and handle._queries:
+            concatenation.check(handle._queries)
     except TableError:
         with raise_on_all_ranks(f"lookup of table {tables[0].name!r}", _widest_group(tables)):
             raise
     if not handle._is_ready():
-        return look_up(tables, handle._make_queries)
+        return look_up(tables, handle._make_queries, concatenate)
     with phase("lookup", tables[0]._sharded):
         for lookup in handle._lookups:
             lookup.use()
-        return _outputs(handle._queries, handle._lookups)
+        return _outputs(handle._queries, handle._lookups, concatenate)
 
 
-def _outputs(queries: list[Query], lookups: Iterable[AnyLookup]) -> dict[Any, Any]:
+def _outputs(queries: list[Query], lookups: Iterable[AnyLookup], concatenate: bool) -> Any:
     outputs: dict[Any, Any] = {query.feature: None for query in queries}  # in their order
+    joint = None
     for lookup in lookups:
+        if concatenate and isinstance(lookup, Lookup) and lookup.queries == queries:
+            (joint,) = _differentiable_pool(ConcatenatedLookup(lookup))
+            continue
         for query, rows in zip(lookup.queries, _differentiable_pool(lookup), strict=True):
             jagged = query.jagged
             outputs[query.feature] = rows if jagged is None else jagged._replace(values=rows)
     _track_recompute(queries)
-    return outputs
+    if not concatenate:
+        return outputs
+    return torch.cat(list(outputs.values()), 1) if joint is None else joint
 
 
 def _lookups(group: Group, queries: list[Query]) -> Iterable[AnyLookup]:
@@ -109,7 +126,7 @@ def prefetch(
 
 
 def _check(
-    tables: Sequence[Table], make_queries: MakeQueries
+    tables: Sequence[Table], make_queries: MakeQueries, concatenate: bool = False
 ) -> tuple[list[Query], list[tuple[Group, list[Query]]]]:
     """Returns the queries, also by shard group. The widest group is first, and hears of errors."""
     groups = {table._sharded.placement.shard_group for table in tables}
@@ -117,6 +134,8 @@ def _check(
     with raise_on_all_ranks(f"lookup of table {tables[0].name!r}", widest, deferred=True):
         _check_not_traced(tables)
         queries = make_queries()
+        if concatenate:
+            concatenation.check(queries)
         by_group = [(widest, queries)] if len(groups) == 1 else _by_shard_group(queries)
         if len(by_group) > 1:
             check_offsets(queries)
@@ -173,6 +192,8 @@ def _leaf(device: torch.device) -> Tensor:
 
 
 def _pool(lookup: AnyLookup) -> Sequence[Tensor]:
+    if isinstance(lookup, ConcatenatedLookup):
+        return [lookup.pool()]
     queries = lookup.queries
     pooled = _allocate([query.output_shape for query in queries], lookup.device)
     lookup.pool(pooled)
@@ -203,6 +224,8 @@ class _Lookup(torch.autograd.Function):
         ctx.save_for_backward(*weights)
         ctx.set_materialize_grads(False)  # an output that is not used touches no row
         pooled = _pool(lookup)
+        if len(pooled) == 1:  # it has a gradient, or this function would not have been called
+            return tuple(pooled)
         constant = [
             tensor
             for tensor, query in zip(pooled, lookup.queries, strict=True)
@@ -225,6 +248,8 @@ def _backward(ctx: Any, *output_grads: Tensor | None) -> tuple[Tensor | None, ..
     weights = ctx.saved_tensors  # raises if they were changed in place
     with phase("accumulate", lookup.queries[0].table):
         grads = [*map(_for_kernels, output_grads)]
+        if isinstance(lookup, ConcatenatedLookup):
+            grads *= len(lookup.queries)
         weight_grads = _weight_gradients(ctx, weights, grads) if weights else []
         asked = ctx.anchor_node is None or torch._C._will_engine_execute_node(ctx.anchor_node)
         tables = lookup.accumulate(grads) if asked else []

@@ -298,10 +298,14 @@ class EmbeddingBag(TableModule):
             problem = f"ids of shape {tuple(ids.shape)} need offsets, or the shape [bags, length]"
             raise input_error(sharded, feature, problem)
         if weights is not None:
-            if self.mode != "sum":
-                raise input_error(sharded, feature, f"weights need mode='sum', not {self.mode!r}")
+            self._check_takes_weights(feature)
             weights = inputs.floats(sharded, feature, "weights", weights, ids.shape)
         return self._query(table, feature, scoring, ids, self.mode, offsets, bags, weights)
+
+    def _check_takes_weights(self, feature: str | None) -> None:
+        if self.mode != "sum":
+            problem = f"weights need mode='sum', not {self.mode!r}"
+            raise input_error(self._table()._sharded, feature, problem)
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [f"mode={self.mode!r}", super().extra_repr()]))

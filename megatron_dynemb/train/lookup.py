@@ -12,7 +12,7 @@ from torch import Tensor
 from megatron_dynemb.comm.group import Group, raise_on_all_ranks
 from megatron_dynemb.comm.handshake import Handshake, Header
 from megatron_dynemb.errors import table_error
-from megatron_dynemb.kernels.lookup import DedupResult, Features
+from megatron_dynemb.kernels.lookup import Columns, DedupResult, Features
 from megatron_dynemb.store import WorkingSet
 from megatron_dynemb.table.sharded_table import ShardedTable
 from megatron_dynemb.table.step_state import EarlyLookup
@@ -156,17 +156,20 @@ class Lookup:
         for table, size in zip(self._training, self._sizes_before, strict=True):
             table.counters.add_distinct_ids(table.step.working_set.view.size - size)
 
-    def pool(self, outputs: Sequence[Tensor]) -> None:
+    def pool(self, outputs: Sequence[Tensor], columns: Columns = None) -> None:
         """Fills one float32 output for each query."""
-        self._features.pool(outputs)
+        self._features.pool(outputs, columns)
 
     def check_same_step(self) -> None:
         check_epochs(self.tables, self._epochs)
 
-    def weight_gradients(self, feature: int, grad: Tensor) -> Tensor:
-        return self._features.weight_gradients(feature, grad, self.queries[feature].ids.numel())
+    def weight_gradients(self, feature: int, grad: Tensor, columns: Columns = None) -> Tensor:
+        num_ids = self.queries[feature].ids.numel()
+        return self._features.weight_gradients(feature, grad, num_ids, columns)
 
-    def accumulate(self, grads: Sequence[Tensor | None]) -> list[ShardedTable]:
+    def accumulate(
+        self, grads: Sequence[Tensor | None], columns: Columns = None
+    ) -> list[ShardedTable]:
         """Adds the outputs' gradients into the slots, and returns the tables that got any."""
         new_slots: dict[ShardedTable, int] = {}  # for ids whose slots were freed since the forward
         added, targets, sets = list(grads), [], self._sets
@@ -184,7 +187,7 @@ class Lookup:
         for table, count in new_slots.items():
             table.step.open_for_gradient()
             table.step.working_set.reserve_gradients(count)
-        self._features.accumulate(added, targets)
+        self._features.accumulate(added, targets, columns)
         return list(new_slots)
 
     def accumulate_some(self, grads: Mapping[int, Tensor]) -> None:

@@ -83,13 +83,34 @@ class Ours:
         ]
         return self._train(inputs)
 
-    def _train(self, inputs: list[dict[str, Any]]) -> Phases:
-        yield from train(lambda features: self._model(features).values(), inputs, self._upstream)
+    def _forward(self, features: Any) -> Iterable[Tensor]:
+        return self._model(features).values()
+
+    def _train(self, inputs: list[Any]) -> Phases:
+        yield from train(self._forward, inputs, self._upstream)
         de.finalize_embedding_grads(self._model)
         yield "finalize"
         self._optimizer.step()
         self._optimizer.zero_grad()
         yield "update"
+
+
+class OursJoint(Ours):
+    """With one input and one output tensor for all tables, as FBGEMM and TorchRec have."""
+
+    def __init__(self, workload: Workload, upstream: list[Tensor], **options: Any) -> None:
+        super().__init__(workload, [torch.cat(upstream, 1)], **options)
+
+    def prepare(self, step: Step) -> Phases:
+        inputs = []
+        for microbatch in step:
+            keys = keys_of(torch.cat([feature.rows for feature in microbatch]))
+            lengths = torch.cat([feature.offsets.diff() for feature in microbatch])
+            inputs.append(de.Jagged(keys, nn.functional.pad(lengths.cumsum(0), (1, 0))))
+        return self._train(inputs)
+
+    def _forward(self, features: Any) -> Iterable[Tensor]:
+        return [self._model(features, concatenate=True)]
 
 
 class Torch:

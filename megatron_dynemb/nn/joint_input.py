@@ -1,0 +1,59 @@
+"""The bags of many features in one tensor of ids, as TorchRec's `KeyedJaggedTensor` has them."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from torch import Tensor
+
+from megatron_dynemb.nn import inputs
+from megatron_dynemb.nn.inputs import Jagged
+from megatron_dynemb.table.sharded_table import ShardedTable
+from megatron_dynemb.train.query import input_error
+
+
+class FeatureBags(NamedTuple):
+    """For each feature: views of its ids and weights, and the offsets of its bags among those."""
+
+    ids: Sequence[Tensor]
+    offsets: Sequence[Tensor]
+    weights: Sequence[Tensor | None]
+    num_bags: int
+
+
+def split(
+    table: ShardedTable, joint: Jagged, num_features: int, num_ids: list[int] | None = None
+) -> FeatureBags:
+    """Checks the input once, and cuts it into features of equally many bags.
+
+    The kernels check the offsets inside each feature.
+
+    Args:
+        num_ids: Of each feature. Unless they are given, reading them makes the host wait for a GPU.
+    """
+    ids = inputs.integers(table, None, "ids", joint.values)
+    offsets, all_bags = inputs.boundaries(table, None, ids, joint.offsets, closed=True)
+    num_bags, remainder = divmod(all_bags, num_features)
+    if remainder:
+        problem = f"{num_features} features must have equally many bags, and there are {all_bags}"
+        raise input_error(table, None, problem)
+    starts = offsets[::num_bags] if num_bags else offsets.expand(num_features + 1)
+    if num_ids is None:
+        num_ids = _lengths_between(table, starts.tolist())
+    if sum(num_ids) != len(ids):
+        problem = f"the last offset must be the number of ids, {len(ids)}, not {sum(num_ids)}"
+        raise input_error(table, None, problem)
+    weights: Sequence[Tensor | None] = [None] * num_features
+    if joint.weights is not None:
+        weights = inputs.floats(table, None, "weights", joint.weights, ids.shape).split(num_ids)
+    own_offsets = offsets[:-1].view(num_features, num_bags) - starts[:-1, None]
+    return FeatureBags(
+        ids.unsafe_split_with_sizes(num_ids), own_offsets.unbind(), weights, num_bags
+    )
+
+
+def _lengths_between(table: ShardedTable, starts: list[int]) -> list[int]:
+    lengths = [end - start for start, end in pairwise(starts)]
+    if starts[0] != 0 or min(lengths) < 0:
+        raise input_error(table, None, "offsets must start at 0, and must not decrease")
+    return lengths
