@@ -16,6 +16,7 @@
   X(round_averages) X(set_scores) X(pop_lowest) X(put_back)                         \
   X(check_offsets) X(dedup_and_route) X(pool) X(accumulate) X(weight_gradients)     \
   X(rebuild_slot_map) X(copy_local_rows) X(serve_rows) X(point_at_rows)             \
+  X(split_bags) X(pool_parts) X(accumulate_parts) X(copy_segments) X(sum_rows)      \
   X(route_gradients) X(list_gradients) X(pack_gradients) X(merge_gradients)         \
   X(sum_squares) X(count_zeros) X(count_keys) X(update)
 // clang-format on

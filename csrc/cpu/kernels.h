@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "common/bags.h"
 #include "common/batch.h"
 #include "common/optimizers.h"
 
@@ -60,6 +61,21 @@ void accumulate(const Features& features, const std::vector<const float*>& grads
 // Leaves the entries of padding, and of ids in no bag, as they are.
 void weight_gradients(const Features& features, int64_t job, const float* grad, float* out,
                       int threads);
+
+// ---- bags.cpp: pooling on the owner ----
+
+// Sorts each feature's ids by owner, keeping their order, and leaves out padding and ids in no bag.
+// `counts` is [world, tables], and gets the sums of `handshake_count`. `failed` gets whether an
+// offset is bad, and if so the other results mean nothing.
+void split_bags(const Features& features, const Split* splits, int world, int64_t tables,
+                int64_t* counts, int64_t* failed, int threads);
+// `pool` and `accumulate` for parts of the features. There is a target for each feature.
+void pool_parts(const Features& features, const Part* parts, int64_t n, int threads);
+void accumulate_parts(const Features& features, const Part* parts, int64_t n, const Sets& targets,
+                      int threads);
+void copy_segments(const SegmentCopy* copies, int64_t n, int threads);
+// Adds each sum's terms in order, and then divides.
+void sum_rows(const RowSum* sums, int64_t n, const float* const* terms, int threads);
 
 // ---- fetch.cpp and gradients.cpp: messages between ranks ----
 //

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "common/bags.h"
 #include "common/batch.h"
 #include "common/optimizers.h"
 #include "cuda/context.h"
@@ -52,6 +53,17 @@ void weight_gradients(const Features& features, int64_t job, const float* grad, 
                       const Context& on);
 void accumulate(const Features& features, const std::vector<const float*>& grads,
                 const Sets& targets, const Context& on);
+
+// ---- bags.cu: the arrays of structs and `terms` are host memory, and `counts` is the device's
+// ----
+
+void split_bags(const Features& features, const Split* splits, int world, int64_t tables,
+                int64_t* counts, int64_t* failed, const Context& on);
+void pool_parts(const Features& features, const Part* parts, int64_t n, const Context& on);
+void accumulate_parts(const Features& features, const Part* parts, int64_t n, const Sets& targets,
+                      const Context& on);
+void copy_segments(const SegmentCopy* copies, int64_t n, const Context& on);
+void sum_rows(const RowSum* sums, int64_t n, const float* const* terms, const Context& on);
 
 // ---- slots.cu and fetch.cu ----
 

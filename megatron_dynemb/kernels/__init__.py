@@ -7,7 +7,7 @@ A message has one segment for each of W ranks and T tables, in that order. `coun
 lengths and is on the host. All other tensors are on the views' device.
 """
 
-from megatron_dynemb.kernels import grads, lookup, shard, step
+from megatron_dynemb.kernels import bags, grads, lookup, shard, step
 from megatron_dynemb.kernels.library import (
     HOST,
     AllToAll,
@@ -29,6 +29,7 @@ __all__ = [
     "SetView",
     "ShardView",
     "address",
+    "bags",
     "canonical",
     "grads",
     "instruction_set",

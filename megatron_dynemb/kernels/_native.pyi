@@ -239,6 +239,24 @@ def weight_gradients(
     features: Features, feature: int, grad: Address, out: Address, threads: int, /
 ) -> None: ...
 
+# Pooling on the owner.
+def split_bags(
+    features: Features,
+    splits: Address,
+    world: int,
+    tables: int,
+    counts: Address,
+    failed: Address,
+    threads: int,
+    /,
+) -> None: ...
+def pool_parts(features: Features, parts: Address, n: int, threads: int, /) -> None: ...
+def accumulate_parts(
+    features: Features, parts: Address, n: int, targets: _Sets, threads: int, /
+) -> None: ...
+def copy_segments(copies: Address, n: int, threads: int, /) -> None: ...
+def sum_rows(sums: Address, n: int, terms: Address, threads: int, /) -> None: ...
+
 # The gradient exchange.
 def route_gradients(
     sets: _Sets,

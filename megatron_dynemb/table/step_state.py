@@ -1,9 +1,10 @@
 """The step in progress on one rank, from its first lookup to the optimizer's update."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from megatron_dynemb.config import TableSpec
@@ -33,6 +34,14 @@ class EarlyLookup:
     on_answered: Callable[[], None]
 
 
+class OwnedFeature(NamedTuple):
+    """A feature of which this rank has pooled a part for every rank."""
+
+    number: int  # among those that it owns of one lookup
+    grad_floats_W: np.ndarray  # the size of each rank's gradient, if that rank runs backward
+    accumulate: Callable[[list[int], np.ndarray], None]  # `OwnedParts.accumulate_parts`
+
+
 @dataclass(slots=True, eq=False)
 class PendingBagGrad:
     """The gradient of one feature whose bags were pooled on their owners, until it is sent.
@@ -40,23 +49,21 @@ class PendingBagGrad:
     All ranks of the shard group have one for that feature.
     """
 
-    num_bags: list[int]
-    """Of each rank."""
-    owners: range
-    travels: bool
-    """Another rank owns some of the feature."""
-    first_part: int
-    """On an owner, the number of rank 0's part among the features that `accumulate` takes."""
-    accumulate: Callable[[Mapping[int, Tensor]], None] | None
-    """On an owner, adds the gradients of some parts to their slots."""
+    owned: OwnedFeature | None = None
     grad: Tensor | None = None
-    """Of this rank's bags, flat, if it travels."""
+    """Of this rank's bags, flat, if another rank needs it."""
     passes: int = 0
     """The backward passes that it is the sum of. Each is a use of the bags' keys."""
 
-    def add(self, grad: Tensor) -> None:
-        self.grad = grad.view(-1).clone() if self.grad is None else self.grad.add_(grad.view(-1))
+    @property
+    def num_floats(self) -> int:
+        return 0 if self.grad is None else self.grad.numel()
+
+    def note_pass(self) -> None:
         self.passes += 1
+
+    def keep(self, grad: Tensor) -> None:
+        self.grad = grad
 
     def pop(self) -> Tensor | None:
         grad, self.grad, self.passes = self.grad, None, 0

@@ -1,176 +1,183 @@
-"""Splits queries into a part for each owner of their ids, and carries the parts there."""
+"""Splits each feature's bags into a part for each owner, and carries the parts there.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from itertools import chain
-from typing import Any, NamedTuple
+A message to an owner has the headers of its parts, then all their ids, all their scores, all their
+weights and all their bag bounds. Each piece is padded to 8 bytes. The handshake gives only each
+table's ids and words. That is enough to look the ids up, and the host reads the headers meanwhile.
+
+Suffixes: F features, P parts, and K the five kinds of pieces.
+"""
+
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from megatron_dynemb.comm.group import Group
+from megatron_dynemb.comm.handshake import Handshake
+from megatron_dynemb.errors import table_error
+from megatron_dynemb.kernels import address, bags
+from megatron_dynemb.kernels.lookup import Features, segment_starts
+from megatron_dynemb.store import allocate
+from megatron_dynemb.table.sharded_table import ShardedTable
 from megatron_dynemb.train.query import Query
 
-_COUNTED, _WEIGHTED, _SCORED, _MEAN, _PADDED = (1 << bit for bit in range(5))
+MAX_IDS_AND_BAGS = 2**29
+"""In one lookup of one rank, so that the words of a message fit into half of a count."""
+
+HEADER_BYTES = bags.PART_HEADER.itemsize
+_PIECES = "headers", "ids", "scores", "weights", "bounds"
+HEADERS, IDS, SCORES, WEIGHTS, BOUNDS = range(len(_PIECES))
 
 
-class Split(NamedTuple):
-    """A query's output is the sum of its parts' outputs, over the `divisor` if there is one."""
+class Flag(enum.IntEnum):
+    """The bits of a part's `flags`. Ranks may differ in any of them."""
 
-    owners: range
-    parts: list[Query]  # one for each owner
-    divisor: Tensor | None
+    SCORED = 1
+    WEIGHTED = 2
+    COUNTED = 4
+    MEAN = 8  # the owner has whole bags, and divides by their sizes itself
+    ADDS_GRADIENT = 16
 
-
-def split_by_owner(queries: Sequence[Query]) -> list[Split]:
-    """Splits each query that has several owners. If there is any, it waits for a GPU once."""
-    all_ranks = [query.table.placement.shard_ranks for query in queries]
-    scattered = [
-        q for q, shard_ranks in zip(queries, all_ranks, strict=True) if shard_ranks.size > 1
-    ]
-    sorts = [_ByOwner(query) for query in scattered]
-    totals = [sort.lengths_SB.sum(1) for sort in sorts]
-    counts = iter(torch.cat(totals).tolist() if totals else ())
-    splits = (sort.split([next(counts) for _ in sort.owners]) for sort in sorts)
-    return [
-        next(splits) if shard_ranks.size > 1 else Split(shard_ranks.holders, [query], None)
-        for query, shard_ranks in zip(queries, all_ranks, strict=True)
-    ]
+    def is_set(self, flags: np.ndarray) -> np.ndarray:
+        return flags & self.value != 0
 
 
-class _ByOwner:
-    """One query's ids, sorted by owner. No size depends on a value, so nothing waits for a GPU."""
+class PartList(NamedTuple):
+    """The parts of some features, by feature and then by owner."""
 
-    def __init__(self, query: Query) -> None:
-        assert query.offsets is not None
-        self._query, ids, bags = query, query.ids.view(-1), query.num_bags
-        shard_ranks, ones = query.table.placement.shard_ranks, torch.ones_like(ids)
-        self.owners = shard_ranks.holders
-        ends = torch.cat([query.offsets, ids.new_full((1,), len(ids))])[1 : bags + 1]
-        ending = ids.new_zeros(len(ids) + 1).scatter_add_(0, ends, torch.ones_like(ends))
-        bag_of_id = ending.cumsum(0)[:-1]
-        left_out = bag_of_id == bags
-        if query.padding is not None:
-            left_out |= ids == query.padding
-        parts = shard_ranks._replace(first=0).owners(ids).masked_fill_(left_out, shard_ranks.size)
-        counts = ids.new_zeros((shard_ranks.size + 1) * (bags + 1))
-        counts.scatter_add_(0, parts * (bags + 1) + bag_of_id, ones)
-        self.lengths_SB = counts.view(shard_ranks.size + 1, bags + 1)[:-1, :-1]
-        self._order = _stable_order(parts, shard_ranks.size)
+    feature_P: np.ndarray
+    owner_P: np.ndarray
+    first_part_F: np.ndarray
+    num_parts_F: np.ndarray
 
-    def split(self, counts: list[int]) -> Split:
-        """Takes how many ids each owner gets, which the host has read by now."""
-        query, lengths_SB, order = self._query, self.lengths_SB, self._order[: sum(counts)]
+    @classmethod
+    def of(cls, owners: Sequence[range]) -> Self:
+        first_owner_F, num_parts_F = np.array([(each.start, len(each)) for each in owners]).T
+        feature_P = np.arange(len(owners)).repeat(num_parts_F)
+        first_part_F = segment_starts(num_parts_F)
+        owner_P = np.arange(len(feature_P)) + (first_owner_F - first_part_F)[feature_P]
+        return cls(feature_P, owner_P, first_part_F, num_parts_F)
 
-        def pieces(field: Tensor | None) -> Sequence[Any]:
-            if field is None:
-                return [None] * len(counts)
-            return field.detach().view(-1).index_select(0, order).split_with_sizes(counts)
+    def lay_out(self, sizes_KP: np.ndarray, world: int) -> tuple[np.ndarray, np.ndarray]:
+        """Places pieces in a message, by owner and then in the order given. K may be left out.
 
-        offsets_SB = (lengths_SB.cumsum(1) - lengths_SB).contiguous()
-        fields = offsets_SB, pieces(query.ids), pieces(query.weights), pieces(query.scores)
-        parts = [
-            replace(query, pooling="sum", padding=None, offsets=o, ids=i, weights=w, scores=s)
-            for o, i, w, s in zip(*fields, strict=True)
-        ]
-        sizes = lengths_SB.sum(0).clamp(min=1)[:, None] if query.pooling == "mean" else None
-        return Split(self.owners, parts, sizes)
+        Returns where each piece starts, and the size of each rank's segment.
+        """
+        sizes = sizes_KP.ravel()
+        owners = np.tile(self.owner_P, sizes.size // len(self.owner_P))
+        order = owners.argsort(kind="stable")
+        starts, sizes_W = np.empty_like(sizes), np.zeros(world, np.int64)
+        starts[order] = segment_starts(sizes[order])
+        np.add.at(sizes_W, owners, sizes)
+        return starts.reshape(sizes_KP.shape), sizes_W
 
 
-def _stable_order(values: Tensor, highest: int) -> Tensor:
-    if values.is_cpu and highest < 2**15:  # numpy sorts 16 bits by counting; torch compares
-        return torch.from_numpy(values.numpy().astype(np.int16).argsort(kind="stable"))
-    return values.argsort(stable=True)
+def piece_bytes(headers: np.ndarray) -> np.ndarray:
+    """Returns the sizes of the parts' five pieces, without padding, along a new first axis."""
+    num_ids, flags = headers["num_ids"], headers["flags"]
+    sizes = np.empty((len(_PIECES), *headers.shape), np.int64)
+    sizes[HEADERS] = HEADER_BYTES
+    sizes[IDS] = 8 * num_ids
+    sizes[SCORES] = 8 * num_ids * Flag.SCORED.is_set(flags)
+    sizes[WEIGHTS] = 4 * num_ids * Flag.WEIGHTED.is_set(flags)
+    sizes[BOUNDS] = 4 * (headers["num_bags"] + 1)
+    return sizes
 
 
-class Head(NamedTuple):
-    """What a rank is told of another's query. One that owns none of it learns only `bags`."""
-
-    bags: int
-    offsets: int = 0
-    ids: int = 0
-    flags: int = 0
-    padding: int = 0
-
-    @property
-    def sizes(self) -> list[int]:
-        """Of the tensors that follow, in int64: the offsets, the ids, any weights, any scores."""
-        more = bool(self.flags & _WEIGHTED) + bool(self.flags & _SCORED)
-        return [self.offsets, self.ids] + [self.ids] * more
+def padded(sizes: np.ndarray) -> np.ndarray:
+    """Rounds up to whole 8-byte words."""
+    return (sizes + 7) & -8
 
 
-class Arrival(NamedTuple):
-    """Of one query: every rank's number of bags and, on an owner, every rank's part."""
+class SplitBags:
+    """This rank's bags, sorted by owner. Making one launches the kernels, and does not wait.
 
-    num_bags: list[int]
-    parts: list[Query]
+    Args:
+        queries: In the order of their tables.
+        tables: Those of the handshake.
 
-
-def send(group: Group, queries: Sequence[Query], splits: Sequence[Split]) -> list[Arrival]:
-    """Sends each part to its owner. Collective over the shard group.
-
-    The heads go first, as a host message, so that reading them does not wait for a GPU.
+    Attributes:
+        counts_WT: For the handshake. Like the next two, it is on the tables' device.
+        failed: Whether an offset is bad.
+        report: `failed` and the parts' headers, which the handshake must read for `send`.
+        divisors_F: The address of the bags' sizes for a mean of several owners' parts, or else 0.
     """
-    me, ranks = group.rank, range(group.size)
-    only_bags = [Head(query.num_bags) for query in queries]
-    heads_WQ = [only_bags.copy() for _ in ranks]
-    pieces_W: list[list[Tensor]] = [[] for _ in ranks]
-    send_counts = [0] * group.size
-    for q, (query, (owners, parts, _)) in enumerate(zip(queries, splits, strict=True)):
-        words = len(Head._fields) * (group.size - 1)
-        for owner, part in zip(owners, parts, strict=True):
-            if owner != me:
-                head = heads_WQ[owner][q] = _write(part, pieces_W[owner])
-                send_counts[owner] += (size := sum(head.sizes))
-                words += size
-        query.table.counters.add_bytes_sent(8 * words)
-    ones = [1] * group.size
-    ours_WQ = torch.from_numpy(np.array(heads_WQ, np.int64))
-    theirs_WQ = group.all_to_all_single(ours_WQ, ones, ones).received.tolist()
 
-    mine = [q for q, (owners, _, _) in enumerate(splits) if me in owners]
-    heads_W = [[] if r == me else [Head(*theirs_WQ[r][q]) for q in mine] for r in ranks]
-    sizes_W = [[size for head in heads for size in head.sizes] for heads in heads_W]
-    message = torch.cat([queries[0].ids.new_empty(0), *chain(*pieces_W)])
-    received = group.all_to_all_single(message, send_counts, [*map(sum, sizes_W)]).received
-    tensors = iter(received.split_with_sizes([*chain(*sizes_W)]))
+    def __init__(
+        self, queries: Sequence[Query], tables: Sequence[ShardedTable], world: int
+    ) -> None:
+        self._queries, device = queries, queries[0].table.device
+        self.parts = parts = PartList.of([q.table.placement.shard_ranks.holders for q in queries])
+        described = [(query.ids.numel(), query.num_bags, _flags(query)) for query in queries]
+        wholes_F = np.array(described, bags.PART_HEADER)
+        self.num_bags_F = wholes_F["num_bags"]
+        _check_size(queries, int((wholes_F["num_ids"] + self.num_bags_F).sum()))
 
-    arrived = [Arrival([heads[q][0] for heads in theirs_WQ], []) for q in range(len(queries))]
-    for rank, heads in enumerate(heads_W):
-        for i, q in enumerate(mine):
-            own = splits[q].parts[me - splits[q].owners.start]
-            arrived[q].parts.append(own if rank == me else _read(own, heads[i], tensors))
-    return arrived
+        divided_F = np.array([q.pooling == "mean" for q in queries]) & (parts.num_parts_F > 1)
+        sizes_KF = piece_bytes(wholes_F)
+        sizes_KF[HEADERS] = 0  # they go into the report
+        sizes_KF[BOUNDS] *= parts.num_parts_F
+        self._pieces, self._pieces_KF = _allocate_pieces(padded(sizes_KF), device)
+        self._bag_sizes, divisors_F = _allocate_pieces(4 * self.num_bags_F * divided_F, device)
+        self.divisors_F = divisors_F * divided_F
+        self.report = allocate(1 + len(parts.owner_P) * HEADER_BYTES // 8, torch.int64, device)
+        self.failed = self.report[:1]
+        self._pieces_KF[HEADERS] = address(self.report) + 8 + HEADER_BYTES * parts.first_part_F
+
+        columns = {table: t for t, table in enumerate(tables)}
+        splits_F = bags.jobs(
+            bags.SPLIT,
+            len(queries),
+            table=[columns[query.table] for query in queries],
+            flags=wholes_F["flags"],
+            bag_sizes=self.divisors_F,
+            **dict(zip(_PIECES, self._pieces_KF, strict=True)),
+        )
+        features = Features(queries, [query.table.step.scratch_set.view for query in queries])
+        self.counts_WT = bags.split_bags(features, splits_F, world, len(tables), self.failed)
+
+    def send(self, group: Group, handshake: Handshake) -> Tensor:
+        """Sends each part to its owner, and returns what arrives. Collective over `group`."""
+        assert handshake.read is not None
+        parts, device = self.parts, self.report.device
+        sizes_KP = piece_bytes(handshake.read.numpy()[1:].view(bags.PART_HEADER))
+        # A feature's parts lie one after another, so each starts after those of lower owners.
+        before_KP = sizes_KP.cumsum(1) - sizes_KP
+        origins_KF = self._pieces_KF - before_KP[:, parts.first_part_F]
+        sources_KP = origins_KF[:, parts.feature_P] + before_KP
+        starts_KP, bytes_W = parts.lay_out(padded(sizes_KP), group.size)
+        message = allocate(int(bytes_W.sum()) // 8, torch.int64, device)
+        bags.copy_segments(device, address(message) + starts_KP, sources_KP, sizes_KP)
+
+        away_P = padded(sizes_KP).sum(0) * (parts.owner_P != group.rank)
+        away_F = np.add.reduceat(away_P, parts.first_part_F)
+        for query, size in zip(self._queries, away_F.tolist(), strict=True):
+            query.table.counters.add_bytes_sent(size)
+        recv_counts = bags.unpack_counts(handshake.recv_counts_WT)[1].sum(1).tolist()
+        del self._pieces  # autograd keeps this object until backward
+        return group.all_to_all_single(message, (bytes_W // 8).tolist(), recv_counts).received
 
 
-def _write(part: Query, pieces: list[Tensor]) -> Head:
-    assert part.offsets is not None
-    pieces += part.offsets, part.ids.flatten()
-    flags = _COUNTED * part.counted | _MEAN * (part.pooling == "mean")
-    if part.weights is not None:
-        pieces.append(part.weights.detach().flatten().view(torch.int32).long())
-        flags |= _WEIGHTED
-    if part.scores is not None:
-        pieces.append(part.scores.flatten())
-        flags |= _SCORED
-    flags |= _PADDED * (part.padding is not None)
-    return Head(part.num_bags, part.offsets.numel(), part.ids.numel(), flags, part.padding or 0)
-
-
-def _read(like: Query, head: Head, tensors: Iterator[Tensor]) -> Query:
-    offsets, ids, flags = next(tensors), next(tensors), head.flags
-    return Query(
-        table=like.table,
-        ids=ids,
-        pooling="mean" if flags & _MEAN else "sum",
-        offsets=offsets,
-        num_bags=head.bags,
-        weights=next(tensors).int().view(torch.float32) if flags & _WEIGHTED else None,
-        padding=head.padding if flags & _PADDED else None,
-        counted=bool(flags & _COUNTED),
-        scores=next(tensors) if flags & _SCORED else None,
-        trains=like.trains,
-        evaluating=like.evaluating,
-        split_over_tp=True,  # the rank that asked drops a repeated gradient
+def _flags(query: Query) -> int:
+    return (
+        Flag.SCORED * (query.scores is not None)
+        | Flag.WEIGHTED * (query.weights is not None)
+        | Flag.COUNTED * query.counted
+        | Flag.MEAN * (query.pooling == "mean" and query.table.placement.shard_ranks.size == 1)
+        | Flag.ADDS_GRADIENT * query.adds_gradient
     )
+
+
+def _check_size(queries: Sequence[Query], size: int) -> None:
+    if size > MAX_IDS_AND_BAGS:
+        problem = f"a lookup pooled on the owners takes at most {MAX_IDS_AND_BAGS:,} ids and bags"
+        raise table_error(queries[0].table.name, f"{problem}, not {size:,}; use smaller batches")
+
+
+def _allocate_pieces(sizes: np.ndarray, device: torch.device) -> tuple[Tensor, np.ndarray]:
+    """Returns one block for pieces of those many bytes, and the address of each."""
+    block = allocate(int(sizes.sum()), torch.uint8, device)
+    return block, address(block) + segment_starts(sizes)

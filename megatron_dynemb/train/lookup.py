@@ -3,7 +3,7 @@
 A lookup changes no table. Its backward adds into this rank's working sets, and sends nothing.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
 import torch
@@ -189,10 +189,6 @@ class Lookup:
             table.step.working_set.reserve_gradients(count)
         self._features.accumulate(added, targets, columns)
         return list(new_slots)
-
-    def accumulate_some(self, grads: Mapping[int, Tensor]) -> None:
-        """As `accumulate`, for the features with these numbers."""
-        self.accumulate([*map(grads.get, range(len(self.queries)))])
 
 
 class Routing:

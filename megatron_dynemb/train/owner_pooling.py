@@ -4,19 +4,22 @@ A bag then costs one row from each owner, however long it is. All ranks must do 
 feature, so they vote if the first handshake shows that some want this and others do not.
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_dynemb.comm.group import ALONE, Group, raise_on_all_ranks
+from megatron_dynemb.comm.group import Group, raise_on_all_ranks
 from megatron_dynemb.comm.handshake import Handshake, Header, tag_of
+from megatron_dynemb.kernels import address, bags
 from megatron_dynemb.store import allocate
 from megatron_dynemb.table.sharded_table import ShardedTable
 from megatron_dynemb.table.step_state import PendingBagGrad
-from megatron_dynemb.train import bag_routing
+from megatron_dynemb.train.bag_routing import SplitBags
 from megatron_dynemb.train.lookup import (
     Lookup,
     check_epochs,
@@ -25,6 +28,7 @@ from megatron_dynemb.train.lookup import (
     in_message_order,
     with_bounded_working_sets,
 )
+from megatron_dynemb.train.owned_parts import OwnedParts
 from megatron_dynemb.train.query import Query, label_of_queries
 
 IDS_PER_OWNER = 8
@@ -47,13 +51,13 @@ def wanted_tables(group: Group, queries: Sequence[Query]) -> set[ShardedTable]:
         return set()  # the usual answer, which every lookup waits for
     totals: dict[ShardedTable, tuple[int, int]] = {}
     for query in filter(_can_pool, queries):
-        ids, bags = totals.get(query.table, (0, 0))
-        totals[query.table] = ids + query.ids.numel(), bags + query.num_bags
+        num_ids, num_bags = totals.get(query.table, (0, 0))
+        totals[query.table] = num_ids + query.ids.numel(), num_bags + query.num_bags
     return {
         table
-        for table, (ids, bags) in totals.items()
+        for table, (num_ids, num_bags) in totals.items()
         if table.spec.exchange.pooling == "owner"
-        or ids >= IDS_PER_OWNER * max(table.placement.shard_ranks.size, 2) * max(bags, 1)
+        or num_ids >= IDS_PER_OWNER * max(table.placement.shard_ranks.size, 2) * max(num_bags, 1)
     }
 
 
@@ -102,14 +106,9 @@ def lookups(
 def call_for_vote(
     group: Group, label: str, queries: Sequence[Query], *, joinable: bool
 ) -> Handshake:
-    return _in_place_of_fetch(group, label, queries, Header(joinable=joinable, pooling=_VOTE))
-
-
-def _in_place_of_fetch(
-    group: Group, label: str, queries: Sequence[Query], header: Header
-) -> Handshake:
     """Matches the handshake of ranks that fetch, so that a job of short bags pays for no vote."""
     indices = sorted({query.table.placement.table_index for query in queries})
+    header = Header(joinable=joinable, pooling=_VOTE)
     return group.handshake(label, indices, header=header, device=queries[0].table.device)
 
 
@@ -133,101 +132,82 @@ def vote(group: Group, queries: Sequence[Query], handshake: Handshake) -> Vote:
 class OwnerPooledLookup:
     """Forward calls `route`, `send_ids` and `pool`, which are collective over the shard group.
 
-    To backward it looks like a `Lookup`.
+    Each sends one message. On a GPU the first waits once, and so does the second on an owner. To
+    backward it looks like a `Lookup`.
     """
 
     def __init__(self, group: Group, queries: Sequence[Query]) -> None:
-        self._group, self.queries, self.device = group, queries, queries[0].table.device
-        self.tables = [query.table for query in queries]
+        self._group, self.device = group, queries[0].table.device
         self._label = label_of_queries("lookup", group, queries)
         features = [query.feature for query in queries]
         self._own_label = f"{self._label}, pooling {features} on their owners"
+        self.queries = sorted(queries, key=attrgetter("table.placement.table_index"))
+        self.tables = in_message_order(query.table for query in queries)
+        self._dim_F = np.array([query.table.dim for query in self.queries])
         self._bounded = with_bounded_working_sets(
             dict.fromkeys(q.table for q in queries if q.trains)
         )
 
     def route(self, *, voted: bool) -> Handshake:
-        """Splits the bags by owner, and shakes hands.
+        """Splits the bags by owner, and shakes hands on the sizes of the parts.
 
-        Unless the ranks have `voted`, the lookup can go on only if they are `pooling_alike`.
+        Unless the ranks have `voted`, the lookup can go on only if they are `pooling_alike`. Until
+        then the handshake matches that of ranks that fetch.
         """
         with raise_on_all_ranks(self._own_label, self._group, deferred=True):
-            check_offsets(self.queries)
-            self._splits = bag_routing.split_by_owner(self.queries)
-        header = Header(full=any(table.step.is_full for table in self._bounded))
-        if voted:
-            return self._group.handshake(self._own_label, header=header, device=self.device)
-        header = header._replace(joinable=True, pooling=_VOTE + 1 + tag_of(self._own_label))
-        return _in_place_of_fetch(self._group, self._label, self.queries, header)
+            self._split = split = SplitBags(self.queries, self.tables, self._group.size)
+        header = Header(failed=split.failed, full=any(t.step.is_full for t in self._bounded))
+        if not voted:
+            header = header._replace(joinable=True, pooling=_VOTE + 1 + tag_of(self._own_label))
+        return self._group.handshake(
+            self._own_label if voted else self._label,
+            [table.placement.table_index for table in self.tables],
+            split.counts_WT,
+            header,
+            device=self.device,
+            read=split.report,
+            on_read=self._raise_if_failed,
+        )
+
+    def _raise_if_failed(self, report: Tensor) -> None:
+        if report.numpy()[0]:
+            check_offsets(self.queries)  # to say which offset is bad
 
     def send_ids(self, handshake: Handshake) -> None:
         """Sends each owner its part of the bags. It looks up the parts that it gets, locally."""
         if handshake.full:
             free_working_sets(self._bounded)
-        me, arrivals = self._group.rank, bag_routing.send(self._group, self.queries, self._splits)
-        owned = [part for arrival in arrivals for part in arrival.parts]
-        self._local = Lookup(ALONE, self._own_label, owned) if owned else None
-        if self._local is not None:
-            self._local.route(may_free=False)
-            self._local.fetch()
-        self._pending: list[PendingBagGrad] = []
-        first_part = 0
-        for query, (owners, _, _), arrival in zip(
-            self.queries, self._splits, arrivals, strict=True
-        ):
-            accumulate = self._local.accumulate_some if self._local and me in owners else None
-            travels = owners != range(me, me + 1)
-            pending = PendingBagGrad(arrival.num_bags, owners, travels, first_part, accumulate)
-            self._pending.append(pending)
-            first_part += len(arrival.parts)
+        message = self._split.send(self._group, handshake)
+        self._pending = [PendingBagGrad() for _ in self.queries]
+        self._owned: OwnedParts | None = None
+        if owned_F := [f for f, query in enumerate(self.queries) if self._owns(query.table)]:
+            ids_WT, words_WT = bags.unpack_counts(handshake.recv_counts_WT)
+            ids_WT = ids_WT[:, [*map(self._owns, self.tables)]]
+            queries = [self.queries[f] for f in owned_F]
+            self._owned = OwnedParts(self._own_label, queries, message, ids_WT, words_WT.sum(1))
+            self._owned.look_up()
+            for number, f in enumerate(owned_F):
+                self._pending[f] = PendingBagGrad(self._owned.feature(number))
+        for query, pending in zip(self.queries, self._pending, strict=True):
             if query.trains:
                 query.table.step.note_owner_pooling(pending)
         self._epochs = [table.step.epoch for table in self.tables]
 
+    def _owns(self, table: ShardedTable) -> bool:
+        return self._group.rank in table.placement.shard_ranks.holders
+
     def pool(self, outputs: Sequence[Tensor]) -> None:
         """Fills each output with the sum of the owners' parts, in rank order."""
-        me = self._group.rank
-        sizes_W: list[list[int]] = [[] for _ in range(self._group.size)]
-        for table, pending in zip(self.tables, self._pending, strict=True):
-            for owner in pending.owners if pending.travels else ():
-                sizes_W[owner].append(pending.num_bags[me] * table.dim)
-        message, send_counts = self._pool_for_owned(outputs)
-        recv_counts = [*map(sum, sizes_W)]
-        received = self._group.all_to_all_single(message, send_counts, recv_counts).received
-        parts_W = _by_rank(received, sizes_W)
-        for output, split, pending in zip(outputs, self._splits, self._pending, strict=True):
-            if pending.travels:
-                flat = output.view(-1).copy_(next(parts_W[split.owners.start]))
-                for owner in split.owners[1:]:
-                    flat += next(parts_W[owner])
-                if split.divisor is not None:
-                    output /= split.divisor
-
-    def _pool_for_owned(self, outputs: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
-        """Returns a message of the parts that this rank owns, and its size for each rank."""
-        me, ranks = self._group.rank, range(self._group.size)
-        sizes_W: list[list[int]] = [[] for _ in ranks]
-        wholes = []  # for each feature that it owns, the output if this rank alone fills that
-        for table, pending, output in zip(self.tables, self._pending, outputs, strict=True):
-            if pending.accumulate is not None:
-                wholes.append(whole := None if pending.travels else output)
-                for rank, count in enumerate(pending.num_bags):
-                    if rank != me or whole is None:
-                        sizes_W[rank].append(count * table.dim)
-                others = sum(pending.num_bags) - pending.num_bags[me]
-                table.counters.add_bytes_sent(4 * table.dim * others)
-        send_counts = [*map(sum, sizes_W)]
-        message = allocate(sum(send_counts), torch.float32, self.device)
-        if self._local is not None:
-            parts_W = _by_rank(message, sizes_W)
-            self._local.pool(
-                [
-                    next(parts_W[rank]) if rank != me or whole is None else whole
-                    for whole in wholes
-                    for rank in ranks
-                ]
-            )
-        return message, send_counts
+        group, parts = self._group, self._split.parts
+        if self._owned is None:
+            message, send_counts = allocate(0, torch.float32, self.device), [0] * group.size
+        else:
+            message, send_counts = self._owned.pool_parts(group.rank)
+        floats_F = self._split.num_bags_F * self._dim_F
+        starts_P, recv_counts = parts.lay_out(floats_F[parts.feature_P], group.size)
+        received = group.all_to_all_single(message, send_counts, recv_counts.tolist()).received
+        terms_P = address(received) + 4 * starts_P
+        self._sum_rows(range(len(outputs)), outputs, terms_P, parts.num_parts_F, divide=True)
 
     def check_same_step(self) -> None:
         check_epochs(self.tables, self._epochs)
@@ -235,25 +215,67 @@ class OwnerPooledLookup:
     def accumulate(self, grads: Sequence[Tensor | None]) -> list[ShardedTable]:
         """Adds this rank's own parts, keeps the rest for finalize, and returns the tables."""
         tables: dict[ShardedTable, None] = {}
-        own: dict[int, Tensor] = {}
-        for query, split, pending, grad in zip(
-            self.queries, self._splits, self._pending, grads, strict=True
-        ):
+        added: dict[int, Tensor] = {}
+        for f, (query, grad) in enumerate(zip(self.queries, grads, strict=True)):
             if grad is not None and query.trains:
                 tables[query.table] = None
-                query.table.step.open_for_gradient()
+                self._pending[f].note_pass()
                 if query.adds_gradient:
-                    grad = grad if split.divisor is None else grad / split.divisor
-                    if pending.accumulate is not None:
-                        own[pending.first_part + self._group.rank] = grad
-                    if pending.travels:
-                        pending.add(grad)
-        if own and self._local is not None:
-            self._local.accumulate_some(own)
+                    added[f] = grad
+        for table in tables:
+            table.step.open_for_gradient()
+        alone = range(self._group.rank, self._group.rank + 1)
+        leaving = [f for f in added if self.queries[f].table.placement.shard_ranks.holders != alone]
+        copies = self._divided_copies({f: added[f] for f in leaving})
+        if self._owned is not None:
+            own = [(self._pending[f].owned, grad) for f, grad in (added | copies).items()]
+            grads_by_number = {owned.number: grad for owned, grad in own if owned is not None}
+            self._owned.accumulate_rank(self._group.rank, grads_by_number)
+        self._keep_for_finalize(copies)
         return list(tables)
 
+    def _divided_copies(self, grads: dict[int, Tensor]) -> dict[int, Tensor]:
+        """Copies the features' gradients, and divides those of means by the sizes of the bags."""
+        if not grads:
+            return {}
+        sizes = [grad.numel() for grad in grads.values()]
+        copies = allocate(sum(sizes), torch.float32, self.device).split_with_sizes(sizes)
+        self._sum_rows(list(grads), copies, _addresses(grads.values()), 1, divide=True)
+        return dict(zip(grads, copies, strict=True))
 
-def _by_rank(message: Tensor, sizes_W: list[list[int]]) -> list[Iterator[Tensor]]:
-    """For each rank, the pieces of its segment."""
-    pieces = iter(message.split_with_sizes([*chain(*sizes_W)]))
-    return [iter([*islice(pieces, len(sizes))]) for sizes in sizes_W]
+    def _keep_for_finalize(self, grads: dict[int, Tensor]) -> None:
+        """Keeps each feature's first gradient, and adds later ones to it."""
+        pairs: dict[int, tuple[Tensor, Tensor]] = {}
+        for f, grad in grads.items():
+            if (kept := self._pending[f].grad) is None:
+                self._pending[f].keep(grad)
+            else:
+                pairs[f] = kept, grad
+        if pairs:
+            totals, terms = [kept for kept, _ in pairs.values()], _addresses(chain(*pairs.values()))
+            self._sum_rows(list(pairs), totals, terms, 2, divide=False)
+
+    def _sum_rows(
+        self,
+        features: Sequence[int],
+        outputs: Sequence[Tensor],
+        terms: np.ndarray,
+        num_terms: np.ndarray | int,
+        *,
+        divide: bool,
+    ) -> None:
+        """Fills an output for each feature with the sum of its next `num_terms` terms."""
+        sums = bags.jobs(
+            bags.ROW_SUM,
+            len(features),
+            out=_addresses(outputs),
+            num_rows=self._split.num_bags_F[features],
+            dim=self._dim_F[features],
+            num_terms=num_terms,
+            divisors=self._split.divisors_F[features] if divide else 0,
+        )
+        bags.sum_rows(self.device, sums, terms)
+
+
+def _addresses(tensors: Iterable[Tensor]) -> np.ndarray:
+    return np.array([*map(address, tensors)], np.int64)

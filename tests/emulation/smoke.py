@@ -12,7 +12,7 @@ import torch
 
 import megatron_dynemb as de
 from tests import devices
-from tests.emulation import scenarios
+from tests.emulation import bag_scenarios, scenarios
 
 SCENARIOS = {
     "training": (scenarios.training, [37, "Adam"], {"shift": 1, "learn_weights": True}),
@@ -22,6 +22,8 @@ SCENARIOS = {
     "empty": (scenarios.training, [4], {"bags": 0}),
     "hot keys": (scenarios.hot_keys, [], {}),
     "long bags": (scenarios.long_bags, [], {"lengths": (3, 1100, 2100)}),
+    "split bags": (bag_scenarios.split_bags, [], {}),
+    "row sums": (bag_scenarios.sums_and_copies, [], {}),
     "averages": (scenarios.averages, [], {}),
     "many tables": (scenarios.training_many_tables, [12], {}),
     "full buckets": (scenarios.full_buckets, [], {}),

@@ -52,6 +52,12 @@ MUTANTS = {
     "a bound off by one": Mutant(
         "slots.cu", "run.end - run.begin", "run.end - run.begin + 1", "training", "illegal address"
     ),
+    "a bag's first id goes to the bag before": Mutant(
+        "bags.cu", "positions[at] < position", "positions[at] <= position", "split bags", WRONG
+    ),
+    "the owners' parts out of order": Mutant(
+        "bags.cu", "job.terms[t]", "job.terms[sum.num_terms - t]", "row sums", WRONG
+    ),
     "a stale entry is evicted": Mutant(
         "eviction.cu", "*shard.scores.at<int64_t>(row) == entry.score", "true", "eviction", WRONG
     ),

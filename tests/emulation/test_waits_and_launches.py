@@ -48,26 +48,6 @@ def test_waits_between_ranks_do_not_grow_with_the_tables(emulated_kernels):
     assert [(len(forward), len(backward)) for forward, backward, _ in many] == [(1, 0)] * 2
 
 
-def _waits_of_pooling(sharding):
-    options = {"sharding": sharding, "exchange": de.Exchange(pooling="owner")}
-    bags = {name: de.EmbeddingBag(de.Table(name, 4, **options)) for name in "abcd"}
-    collection = de.EmbeddingCollection(bags)
-    optimizer, keys = de.EmbeddingOptimizer(collection), torch.arange(12).view(3, 4)
-    for _ in range(2):
-        with waits() as forward:
-            loss = sum(collection(dict.fromkeys(bags, keys)).values()).sum()
-        with waits() as backward:
-            loss.backward()
-        optimizer.step()
-    return len(forward), len(backward)
-
-
-def test_pooling_on_the_owners_waits_twice_and_once_more_to_sort_ids(emulated_kernels):
-    with devices.under_test(emulated_kernels), contextlib.closing(Ranks(2)) as ranks:
-        assert ranks.run(_waits_of_pooling, de.TableWise()) == [(2, 0)] * 2
-        assert ranks.run(_waits_of_pooling, de.RowWise()) == [(3, 0)] * 2
-
-
 def test_more_tables_add_only_uploads_of_their_descriptions(emulated_kernels):
     for few, many in zip(_phases(launches, 2), _phases(launches, 30), strict=True):
         kernels = [sum(each.parameter_bytes < UPLOAD_BYTES for each in log) for log in (few, many)]

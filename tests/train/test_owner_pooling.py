@@ -1,10 +1,12 @@
 import random
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import megatron_dynemb as de
+from megatron_dynemb.train import bag_routing
 from tests import workload
 from tests.probes import error_of, first_column, ids, kinds, traffic, zero_table
 
@@ -73,6 +75,55 @@ def test_all_ranks_choose_the_same_path_and_backward_sends_nothing(ranks, argume
 def test_long_bags_send_under_a_quarter_of_the_bytes(ranks):
     pooled, fetched = (ranks(4).run(_one_step, how, 200)[0][2] for how in ("owner", "rows"))
     assert 0 < pooled < fetched / 4
+
+
+def _collectives(num_tables, sharding):
+    tables = [de.Table(f"t{t}", 4, sharding=sharding, exchange=OWNER) for t in range(num_tables)]
+    model = de.EmbeddingCollection({t.name: de.EmbeddingBag(t) for t in tables})
+    de.shard(model)
+    with traffic() as forward:
+        outputs = model(dict.fromkeys(model, torch.arange(12).view(3, 4)))
+    with traffic() as backward:
+        sum(outputs.values()).sum().backward()
+    with traffic() as finalize:
+        de.finalize_embedding_grads(model)
+    return kinds(forward), kinds(backward), kinds(finalize)
+
+
+@pytest.mark.parametrize("name", ["row-wise", "table-wise"])
+@pytest.mark.parametrize("num_tables", [1, 12])
+@pytest.mark.parametrize("world", [2, 4])
+def test_collectives_do_not_depend_on_ranks_or_tables(ranks, world, num_tables, name):
+    expected = ["handshake", "keys", "rows"], [], ["handshake", "rows", "handshake"]
+    assert ranks(world).run(_collectives, num_tables, SHARDINGS[name]) == [expected] * world
+
+
+def _in_buckets(bucket_bytes):
+    exchange = de.Exchange(pooling="owner", bucket_bytes=bucket_bytes)
+    table, _, optimizer = zero_table(5, exchange=exchange, sharding=de.TableWise(rank=0))
+    output = de.EmbeddingBag(table, mode="sum")(torch.arange(20).view(10, 2))
+    output.backward(torch.arange(50.0).view(10, 5))
+    with traffic() as calls:
+        optimizer.step()
+    sizes = [call.sent_bytes for call in calls if call.kind == "rows"]
+    return sizes, table.read(torch.arange(20)).tolist()
+
+
+def test_buckets_bound_each_message_and_change_no_row(ranks):
+    (whole, rows), (buckets, same) = (ranks(2).run(_in_buckets, size)[1] for size in (None, 64))
+    assert whole == [200] and buckets == [48, 52, 48, 52] and same == rows
+
+
+def _too_many_ids():
+    bag = de.EmbeddingBag(de.Table("t", 2, exchange=OWNER))
+    de.shard(bag)
+    with mock.patch.object(bag_routing, "MAX_IDS_AND_BAGS", 10):
+        return [error_of(bag, torch.arange(9 + n * dist.get_rank())[None]) for n in (1, 0)]
+
+
+def test_a_lookup_too_large_for_the_handshake_raises_on_all_ranks(ranks):
+    for refused, accepted in ranks(2).run(_too_many_ids):
+        assert "at most 10 ids and bags, not 11" in refused and accepted is None
 
 
 def _details(sharding):
@@ -207,3 +258,22 @@ def _narrow_wire():
 def test_only_gradients_that_travel_are_rounded_to_the_wires_type(ranks):
     value = torch.tensor(0.1)
     assert ranks(2).run(_narrow_wire) == [[-float(value + value.bfloat16()) / 2]] * 2
+
+
+def _two_wire_types():
+    options = {"init": de.Constant(), "optimizer": de.SGD(lr=2), "sharding": de.TableWise(rank=0)}
+    tables = [
+        de.Table(name, 1, exchange=de.Exchange(pooling="owner", dtype=dtype), **options)
+        for name, dtype in (("narrow", torch.bfloat16), ("wide", torch.float32))
+    ]
+    model = de.EmbeddingCollection({table.name: de.EmbeddingBag(table) for table in tables})
+    optimizer = de.EmbeddingOptimizer(model)
+    outputs = model(dict.fromkeys(model, ids(dist.get_rank())[None]))
+    (0.1 * sum(outputs.values())).sum().backward()
+    optimizer.step()
+    return [first_column(table, 1)[0] for table in tables]
+
+
+def test_each_table_of_a_lookup_keeps_its_wires_type(ranks):
+    value = torch.tensor(-0.1)
+    assert ranks(2).run(_two_wire_types) == [[float(value.bfloat16()), float(value)]] * 2

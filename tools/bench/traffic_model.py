@@ -18,7 +18,8 @@ from tools.bench.workloads import MICROBATCHES, ZIPF_EXPONENT
 
 KEY, FLOAT = 8, 4
 GRADIENT_HEAD = 16  # the key and its use count
-BAGS_HEAD = 40  # the sizes and flags of one lookup that is pooled on the owner
+BOUND = 4  # where a bag starts among the ids that an owner gets
+PART_HEAD = 32  # the sizes and flags of those ids and bags, and the last bound with its padding
 REPORT = 32  # what a replica says of a changed key
 
 
@@ -162,12 +163,11 @@ def _fetch(load: Load, group: int, owners: int, share: float, row: float) -> _Pa
 
 def _pool(load: Load, group: int, owners: int) -> _Part:
     bags, row = MICROBATCHES * load.bags, FLOAT * load.dim
-    to_owner = bags * (KEY * load.length / owners + KEY + row)  # ids, a length and a gradient
-    heads = (group - 1) * MICROBATCHES * (BAGS_HEAD + 4)  # and how often backward ran
+    to_owner = MICROBATCHES * PART_HEAD + bags * (KEY * load.length / owners + BOUND + row)
     return _Part(
-        owner=heads + (owners - 1) * to_owner + (group - 1) * bags * row,
-        other=heads + owners * to_owner,
-        transfers=3 * MICROBATCHES + 2,
+        owner=(owners - 1) * to_owner + (group - 1) * bags * row,
+        other=owners * to_owner,
+        transfers=2 * MICROBATCHES + 1,
         handshakes=MICROBATCHES + 3,
     )
 
