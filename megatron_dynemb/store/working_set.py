@@ -120,6 +120,11 @@ class WorkingSet:
         """Whoever holds this list can still read the slots' rows after `hand_over`."""
         return self._buffers
 
+    @property
+    def memory(self) -> object:
+        """Keeps the slots and their rows alive, and not the set."""
+        return self._arrays, self._entries, self._buffers
+
     def expect(self, first_slot: int, arrival: Arrival, *, before_others: bool = False) -> None:
         """Notes that the slots from `first_slot` on have no rows until `arrival` has ended."""
         self.arriving.insert(0 if before_others else len(self.arriving), (first_slot, arrival))

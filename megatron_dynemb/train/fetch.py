@@ -3,7 +3,7 @@
 Functions that take a group are collective over it. It is the tables' shard group.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -135,20 +135,21 @@ def copy_local_rows(sets: list[WorkingSet], copies: list[int], evaluating: bool 
 
 
 @contextmanager
-def in_background(sets: Sequence[WorkingSet], world: int, inputs: object) -> Iterator[None]:
+def in_background(sets: Sets, world: int, inputs: object) -> Iterator[None]:
     """On a GPU, runs a fetch on the side stream. Each set waits for it before it reads a new slot.
 
-    What the block only reads must be in `inputs`, or be freed only after the sets have waited.
+    The `inputs`, the sets' slots and the shards outlive that wait, even if the model is dropped.
     """
-    if (device := sets[0].device) == kernels.HOST:
+    if (device := next(iter(sets)).device) == kernels.HOST:
         yield
         return
-    views = [working_set.view for working_set in sets]
+    views = [working_set.view for working_set in sets.values()]
     first_slots = [min(v.located, v.routed) if world > 1 else v.located for v in views]
     with streams.on_side_stream(device):
         yield
-    work = streams.SideWork(device, inputs)
-    for working_set, first_slot in zip(sets, first_slots, strict=True):
+    memory = [(table.shard, working_set.memory) for table, working_set in sets.items()]
+    work = streams.SideWork(device, (inputs, memory))
+    for working_set, first_slot in zip(sets.values(), first_slots, strict=True):
         # First, since putting column-wise rows together needs what the side stream has written.
         working_set.expect(first_slot, work, before_others=True)
 

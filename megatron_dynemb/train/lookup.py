@@ -91,7 +91,7 @@ class Lookup:
 
     def prefetch(self) -> None:
         """As `fetch`, but it returns while rows are still arriving. `use` must precede `pool`."""
-        with fetch.in_background(list(self._sets.values()), self._group.size, self._dedup):
+        with fetch.in_background(self._sets, self._group.size, self._dedup):
             self._fetch(background=True)
         self._keep_rows()  # a bounded working set may be freed before the lookup is used
 

@@ -72,7 +72,7 @@ def _answer(
     sets = {table: table.step.working_set for table in tables}
     queries = [Query(table, _routed_keys(group, table)) for table in tables]
     dedup = Routing(queries, sets).read()
-    with fetch.in_background(list(sets.values()), group.size, [e.request for e in lookups]):
+    with fetch.in_background(sets, group.size, [e.request for e in lookups]):
         for table, working_set in sets.items():
             working_set.mark_routed(len(working_set))
             table.counters.add_distinct_ids(len(working_set))

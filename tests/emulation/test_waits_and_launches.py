@@ -34,7 +34,7 @@ def _phases(listen, tables):
 
 @pytest.mark.parametrize("tables", [1, 30])
 def test_a_lookup_waits_once_and_backward_never(emulated_kernels, tables):
-    assert _phases(waits, tables)[:2] == (["cudaStreamSynchronize"], [])
+    assert _phases(waits, tables)[:2] == (["copy to the host"], [])
 
 
 def test_a_step_waits_no_more_often_for_more_tables(emulated_kernels):

@@ -105,7 +105,7 @@ BAD_OPTIONS = [
     ({"sharding": de.Replicated(), "exchange": de.Exchange(mode="immediate")}, "lookups are local"),
     ({"missing": "error"}, "missing must be 'initial' or 'zeros'"),
     ({"exchange": de.Exchange(mode="later")}, "Exchange.mode must be 'deferred' or 'immediate'"),
-    ({"exchange": de.Exchange(shared_memory="no")}, "Exchange.shared_memory must be True or False"),
+    ({"exchange": de.Exchange(shared_memory="no")}, "shared_memory must be 'auto', True or False"),
     ({"exchange": de.Exchange(dtype=torch.half)}, "Exchange.dtype must be"),
     ({"exchange": de.Exchange(bucket_bytes=-1)}, "Exchange.bucket_bytes must be an integer"),
     ({"exchange": de.Exchange(working_set_bytes=1e9)}, "working_set_bytes must be an integer"),

@@ -162,13 +162,14 @@ def _fetch(load: Load, group: int, owners: int, share: float, row: float) -> _Pa
 
 
 def _pool(load: Load, group: int, owners: int) -> _Part:
-    bags, row = MICROBATCHES * load.bags, FLOAT * load.dim
-    to_owner = MICROBATCHES * PART_HEAD + bags * (KEY * load.length / owners + BOUND + row)
+    bags, row = load.microbatches * load.bags, FLOAT * load.dim
+    for_each_bag = KEY * load.length / owners + BOUND + row
+    to_owner = load.microbatches * PART_HEAD + bags * for_each_bag
     return _Part(
         owner=(owners - 1) * to_owner + (group - 1) * bags * row,
         other=owners * to_owner,
-        transfers=2 * MICROBATCHES + 1,
-        handshakes=MICROBATCHES + 3,
+        transfers=2 * load.microbatches + 1,
+        handshakes=load.microbatches + 3,
     )
 
 
