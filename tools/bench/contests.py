@@ -10,7 +10,7 @@ from torch import Tensor
 import megatron_dynemb as de
 from tools.bench.copies import Copies
 from tools.bench.peers import SHARDINGS, Fbgemm, ManagedCollision, TorchRec
-from tools.bench.sides import Ours, Side, Torch
+from tools.bench.sides import Ours, OursJoint, Side, Torch
 from tools.bench.workloads import WORKLOADS, Workload
 
 OURS, COPIES = "ours", "copies"
@@ -49,6 +49,11 @@ class Contest:
         return {OURS: self.ours, **self.settings, **self.rivals, **self.others}
 
 
+def _one_tensor(workload: Workload) -> dict[str, Entrant]:
+    """It pays only with many tables."""
+    return {"one tensor": Entrant(OursJoint, workload)} if workload == _MANY else {}
+
+
 def _against_fbgemm(title: str, workload: Workload, target: Target, threads: int = 1) -> Contest:
     others = {"FBGEMM as shipped": Entrant(partial(Fbgemm, as_shipped=True), workload)}
     if threads == 1 and workload.microbatches > 1:
@@ -56,6 +61,7 @@ def _against_fbgemm(title: str, workload: Workload, target: Target, threads: int
     return Contest(
         title=title,
         ours=Entrant(Ours, workload),
+        settings=_one_tensor(workload),
         rivals={"FBGEMM": Entrant(Fbgemm, workload)},
         target=target,
         others=others,
@@ -79,10 +85,11 @@ def _against_torchrec(name: str, ratio: float, traffic_target: float | None = No
     if workload.longest_bag is not None:
         owner = de.Exchange(pooling="owner")
         options["table-wise pooling"] = {"sharding": de.TableWise(), "exchange": owner}
+    settings = {label: Entrant(partial(Ours, **o), workload) for label, o in options.items()}
     return Contest(
         title=f"{name}, 2 ranks",
         ours=Entrant(Ours, workload),
-        settings={label: Entrant(partial(Ours, **o), workload) for label, o in options.items()},
+        settings=_one_tensor(workload) | settings,
         rivals={
             f"TorchRec {sharding}": Entrant(partial(TorchRec, sharding=sharding), workload)
             for sharding in SHARDINGS
