@@ -24,7 +24,7 @@ CLASSES = {
 OWNERS = PACKAGES | CLASSES
 MENTIONS = re.findall(rf"`({'|'.join(OWNERS)})\.(\w+)(\([^`]*\))?`", PAGE)
 TORCHS = {"extra_repr", "step"}  # torch puts a wrapped `step` on a class with its first instance
-NEVER_CALLED = {"TableError", "TableStats"}
+NEVER_CALLED = {"PrefetchHandle", "TableError", "TableStats"}
 
 
 def _public(owner):

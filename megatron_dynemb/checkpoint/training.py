@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from megatron_dynemb.checkpoint.loading import Load
-from megatron_dynemb.checkpoint.opening import begin
 from megatron_dynemb.checkpoint.parts import bytes_of
 from megatron_dynemb.checkpoint.reader import Checkpoint
 from megatron_dynemb.checkpoint.saving import Groups, save_tables
@@ -44,7 +43,7 @@ def save(
         dense: False leaves out the model's dense parameters and buffers.
     """
     label = "de.save"
-    tables, groups, others = begin(label, model, lambda: split_arguments(model, optimizer, path))
+    tables, groups, others = job.begin(label, lambda: split_arguments(model, optimizer, path))
     if dense:
         digests = job.gather(label, lambda: _digest(model))
         for rank in (rank for rank, digest in enumerate(digests) if digest != digests[0]):
@@ -83,8 +82,8 @@ def load(
         dense: False leaves the model's dense parameters and buffers as they are.
     """
     label = "de.load"
-    tables, groups, others = begin(
-        label, model, lambda: split_arguments(model, optimizer, path, allow_missing)
+    tables, groups, others = job.begin(
+        label, lambda: split_arguments(model, optimizer, path, allow_missing)
     )
     checkpoint = open_together(path)
     weights = job.each(label, lambda: _read_dense(checkpoint, model) if dense else [])

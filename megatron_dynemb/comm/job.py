@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 
 from megatron_dynemb.comm.group import ALONE, Group, raise_on_all_ranks
-from megatron_dynemb.comm.process_groups import timeout_of
+from megatron_dynemb.comm.process_groups import made_for_this_rank, timeout_of
 
 T = TypeVar("T")
 
@@ -44,6 +44,17 @@ def each(label: str, action: Callable[[], T]) -> T:
     """Runs the action on every rank, and returns this rank's result."""
     with raise_on_all_ranks(label, world()):
         return action()
+
+
+def begin(label: str, action: Callable[[], T]) -> T:
+    """As `each`, for the first step of an operation that users call, such as saving.
+
+    It shakes hands in the tables' groups first, the widest first as a lookup does. A rank that is
+    still training waits there, so it and this one can tell that they disagree.
+    """
+    for group in sorted(made_for_this_rank(), key=lambda group: (-group.size, group.sort_key)):
+        group.handshake(label)
+    return each(label, action)
 
 
 def gather(label: str, action: Callable[[], T]) -> list[T]:

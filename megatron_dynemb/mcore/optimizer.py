@@ -29,7 +29,8 @@ def get_megatron_optimizer(
         config, model_chunks, *args, **kwargs
     )
     pg_collection = call.arguments.get("pg_collection")
-    if not call.arguments.get("use_gloo_process_groups", True):
+    # With a `pg_collection`, Megatron demands False whether or not the job may use gloo.
+    if not call.arguments.get("use_gloo_process_groups", True) and pg_collection is None:
         job.disable_gloo()
     names = attach_checked(model_chunks, pg_collection, lambda table: resolve_rule(table, config))
     dense = stock.get_megatron_optimizer(*call.args, **call.kwargs)

@@ -90,6 +90,8 @@ class EmbeddingCollection(nn.Module):
         next_step: bool = False,
     ) -> PrefetchHandle:
         """Starts fetching the rows of a later call in this step, or in the next. Collective."""
+        if isinstance(features, Mapping):
+            features = dict(features)  # a loader may fill its dict again before the lookup
 
         def make_queries(prefetch: bool) -> list[Query]:
             return self._make_queries(features, self._scoring(count, scores, prefetch))
@@ -167,7 +169,7 @@ class EmbeddingCollection(nn.Module):
     def _is_joint_torchrec(self, features: Any) -> bool:
         """Whether it is a `KeyedJaggedTensor` that need not be taken apart by feature."""
         keyed = self._has_only_bags and hasattr(features, "length_per_key")
-        return keyed and not features.variable_stride_per_key()
+        return keyed and not features.variable_stride_per_key() and features.offsets().dim() == 1
 
     def _check_all_among(self, given: Mapping[str, Any]) -> None:
         """One `KeyedJaggedTensor` often feeds several collections, so other keys are left alone."""

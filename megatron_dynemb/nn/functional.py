@@ -3,11 +3,13 @@
 Backward adds into the working set, and returns no gradient for the table.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
@@ -60,20 +62,40 @@ def look_up_prefetched(
 ) -> Any:
     """As `look_up`. While the handle is ready, it neither communicates nor waits for a GPU."""
     tables = handle._tables
-    try:
-        handle._check_use(module, with_other_arguments=with_other_arguments)
-        _check_not_traced(tables)
-        if concatenate and handle._queries:
-            concatenation.check(handle._queries)
-    except TableError:
-        with raise_on_all_ranks(f"lookup of table {tables[0].name!r}", _widest_group(tables)):
-            raise
+
+    def check_call() -> None:
+        handle._check_call(module, with_other_arguments=with_other_arguments)
+
+    def make_queries() -> list[Query]:
+        check_call()
+        handle._check_input()
+        return handle._make_queries()
+
     if not handle._is_ready():
-        return look_up(tables, handle._make_queries, concatenate)
+        return look_up(tables, make_queries, concatenate)
+    # The other ranks make no handshake here. They hear of an error in the optimizer's step.
+    with _failing_the_step(tables, and_raising=True):
+        check_call()
+        _check_not_traced(tables)
+        if concatenate:
+            concatenation.check(handle._queries)
+    with _failing_the_step(tables, and_raising=not dist.is_initialized()):
+        handle._check_input()  # its rows are here, so this rank can keep up with the others
     with phase("lookup", tables[0]._sharded):
         for lookup in handle._lookups:
             lookup.use()
         return _outputs(handle._queries, handle._lookups, concatenate)
+
+
+@contextmanager
+def _failing_the_step(tables: Sequence[Table], *, and_raising: bool) -> Iterator[None]:
+    try:
+        yield
+    except TableError as error:
+        if dist.is_initialized():
+            tables[0]._sharded.step.mark_lost(str(error))
+        if and_raising:
+            raise
 
 
 def _outputs(queries: list[Query], lookups: Iterable[AnyLookup], concatenate: bool) -> Any:
@@ -162,10 +184,6 @@ def _by_shard_group(queries: list[Query]) -> list[tuple[Group, list[Query]]]:
     for query in queries:
         by_group.setdefault(query.table.placement.shard_group, []).append(query)
     return sorted(by_group.items(), key=lambda pair: _widest_first(pair[0]))
-
-
-def _widest_group(tables: Sequence[Table]) -> Group:
-    return min({table._sharded.placement.shard_group for table in tables}, key=_widest_first)
 
 
 def _widest_first(group: Group) -> tuple[int, Any]:

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from megatron_dynemb.config import CustomScore
-from megatron_dynemb.errors import table_error
+from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.nn.table import Table
 from megatron_dynemb.train.lookup import Lookup
-from megatron_dynemb.train.query import Query
+from megatron_dynemb.train.query import Query, input_error
 
 
 class PrefetchHandle:
@@ -32,20 +32,23 @@ class PrefetchHandle:
         self._versions = [(tensor, tensor._version) for tensor in _tensors_in(arguments)]
         self._queries, self._modes = queries, _modes_of(tables)
         whole = sum(len(lookup.queries) for lookup in lookups) == len(queries)
-        self._lookups = lookups if whole and not any(map(_lacks_scores, queries)) else []
+        self._lookups = lookups if whole else []
 
-    def _check_use(self, module: nn.Module, *, with_other_arguments: bool) -> None:
-        name = self._tables[0].name
+    def _check_call(self, module: nn.Module, *, with_other_arguments: bool) -> None:
         if module is not self._module:
-            raise table_error(name, "a prefetch's handle works only in the module that made it")
+            raise self._error("a prefetch's handle works only in the module that made it")
         if with_other_arguments:
-            raise table_error(
-                name, "a prefetch's handle takes no other argument; prefetch with them"
-            )
+            raise self._error("a prefetch's handle takes no other argument; prefetch with them")
+
+    def _check_input(self) -> None:
         if any(tensor._version != version for tensor, version in self._versions):
-            raise table_error(
-                name, "the input of a prefetch was changed in place before its lookup"
-            )
+            raise self._error("the input of a prefetch was changed in place before its lookup")
+        for query in filter(_lacks_scores, self._queries):
+            problem = "CustomScore needs scores=, one for each id, in the prefetch of a handle"
+            raise input_error(query.table, query.feature, problem)
+
+    def _error(self, problem: str) -> TableError:
+        return table_error(self._tables[0].name, problem)
 
     def _is_ready(self) -> bool:
         """All ranks find the same, since they make the same calls."""
@@ -59,8 +62,8 @@ def _modes_of(tables: list[Table]) -> list[tuple[bool, bool, object]]:
 
 
 def _lacks_scores(query: Query) -> bool:
-    """A prefetch may leave them out. The ordinary lookup then says that they are needed."""
-    needed = query.counted and isinstance(query.table.spec.eviction, CustomScore)
+    """A prefetch whose handle is not used may leave them out."""
+    needed = query.trains and query.counted and isinstance(query.table.spec.eviction, CustomScore)
     return needed and query.scores is None
 
 
@@ -69,6 +72,8 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         if not value.is_inference():
             yield value
+    elif hasattr(value, "weights_or_none"):  # TorchRec's
+        yield from _tensors_in((value.values(), value.offsets(), value.weights_or_none()))
     elif isinstance(value, Mapping | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _tensors_in(item)

@@ -93,7 +93,6 @@ class Lookup:
         """As `fetch`, but it returns while rows are still arriving. `use` must precede `pool`."""
         with fetch.in_background(self._sets, self._group.size, self._dedup):
             self._fetch(background=True)
-        self._keep_rows()  # a bounded working set may be freed before the lookup is used
 
     def use(self) -> None:
         """Counts the lookup, and waits for its rows if a prefetch has asked for them.
@@ -128,20 +127,20 @@ class Lookup:
         """The new step's working sets have this lookup's keys, in the slots that it knows."""
         self._sets = {table: table.step.working_set for table in self._training}
         self._features.retarget([self._sets[query.table].view for query in self.queries])
-        self._note_epochs()
-        self._keep_rows()
+        self._note_rows()
 
-    def _keep_rows(self) -> None:
-        self._kept_rows = [working_set.buffers for working_set in self._sets.values()]
-
-    def _note_epochs(self) -> None:
+    def _note_rows(self) -> None:
         self.tables = list(self._sets)
         self._epochs = [table.step.epoch for table in self.tables]
+        if self._keeps_rows:
+            self._kept_rows = [working_set.buffers for working_set in self._sets.values()]
 
     @property
     def has_rows(self) -> bool:
-        """Whether the rows have been asked for, and are those of the present step."""
-        return bool(self.tables) and self._epochs == [table.step.epoch for table in self.tables]
+        """Whether the rows were asked for, are those of the present step, and are not freed."""
+        if not self.tables or self._epochs != [table.step.epoch for table in self.tables]:
+            return False
+        return all(self._sets[table] is table.step.working_set for table in self._training)
 
     def _fetch(self, *, background: bool) -> None:
         group, sets, dedup = self._group, self._sets, self._dedup
@@ -150,9 +149,7 @@ class Lookup:
         fetch.copy_local_rows(list(sets.values()), dedup.copies, self._evaluating)
         del self._dedup, self._handshake  # autograd keeps this object until backward
 
-        self._note_epochs()
-        if self._keeps_rows:
-            self._keep_rows()
+        self._note_rows()
         for table, size in zip(self._training, self._sizes_before, strict=True):
             table.counters.add_distinct_ids(table.step.working_set.view.size - size)
 

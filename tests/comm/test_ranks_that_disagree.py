@@ -32,7 +32,7 @@ def test_different_definitions(ranks, difference, text):
         assert text in message
 
 
-def _diverge(other, path):
+def _diverge(other):
     (table, embedding, optimizer), (_, second, _) = zero_table(name="a"), zero_table(name="b")
     others = {
         "lookup of table 'b'": lambda: second(ids(1)),
@@ -40,10 +40,6 @@ def _diverge(other, path):
         "finalize of table 'a'": optimizer.step,
         "num_rows of table 'a'": table.num_rows,
         "write of table 'a'": lambda: table.write(ids(1), torch.ones(1, 2)),
-        "de.save": lambda: de.save(embedding, optimizer, path),
-        "de.load": lambda: de.load(embedding, optimizer, path),
-        "de.export": lambda: de.export(embedding, path),
-        "de.load_export": lambda: de.load_export(embedding, path),
     }
     message = error_of(others[other] if dist.get_rank() == 1 else lambda: embedding(ids(1, 2, 3)))
     return message, embedding(ids(1, 2, 3)).tolist()
@@ -57,27 +53,34 @@ def _diverge(other, path):
         "finalize of table 'a'",
         "num_rows of table 'a'",
         "write of table 'a'",
-        "de.save",
-        "de.load",
-        "de.export",
-        "de.load_export",
     ],
 )
-def test_different_operations(ranks, other, tmp_path):
-    for message, rows in ranks(3).run(_diverge, other, tmp_path):
+def test_different_operations(ranks, other):
+    for message, rows in ranks(3).run(_diverge, other):
         assert f"ranks 0, 2 reached lookup of table 'a'; rank 1 reached {other}." in message
         assert rows == [[0, 0]] * 3
 
 
-def _save_no_model_on_rank_one(path):
-    _, embedding, _ = zero_table()
-    return error_of(de.save, None if dist.get_rank() == 1 else embedding, None, path)
+def _save_on_rank_one(path):
+    _, embedding, optimizer = zero_table()
+    operations = {
+        "de.save": lambda: de.save(embedding, optimizer, path),
+        "de.load": lambda: de.load(embedding, optimizer, path),
+        "de.export": lambda: de.export(embedding, path),
+        "de.load_export": lambda: de.load_export(embedding, path),
+    }
+    if dist.get_rank() == 0:
+        operations = dict.fromkeys(operations, lambda: embedding(ids(1)))
+    errors = {name: error_of(operation) for name, operation in operations.items()}
+    return errors, error_of(de.save, None if dist.get_rank() else embedding, None, path)
 
 
-def test_a_rank_that_saves_no_model_still_meets_the_others(tmp_path):
+def test_a_rank_that_saves_or_loads_meets_one_that_still_trains(tmp_path):
     with contextlib.closing(Ranks(2, group_timeout=30)) as pair:
-        for message in pair.run(_save_no_model_on_rank_one, tmp_path):
-            assert "pass the model itself, not a NoneType" in message
+        for errors, without_a_model in pair.run(_save_on_rank_one, tmp_path):
+            for name, message in errors.items():
+                assert f"rank 0 reached lookup of table 't'; rank 1 reached {name}." in message
+            assert "pass the model itself, not a NoneType" in without_a_model
 
 
 def _lose_rank_one(how, shared_memory):

@@ -165,4 +165,7 @@ def test_torchrecs_own_tensors():
     values = collection(shuffled, concatenate=True)
     pooled = torchrec.KeyedTensor(list(DIMS), list(DIMS.values()), values)
     torch.testing.assert_close(pooled.to_dict(), collection(joint))
+    lengths = joint.offsets.diff().view(len(DIMS), -1)
+    by_feature = torchrec.KeyedJaggedTensor(list(DIMS), joint.values, lengths=lengths)
+    assert collection(by_feature, concatenate=True).equal(values)
     assert "needs the feature 'a'" in error_of(collection, other)

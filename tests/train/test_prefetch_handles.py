@@ -1,5 +1,7 @@
 """The lookup of a prefetch's handle gives what its input would, and sends nothing."""
 
+import weakref
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -74,24 +76,41 @@ def test_a_handle_without_valid_rows_makes_an_ordinary_lookup(ranks, by):
 
 
 def _misused(how):
-    """Rank 0 misuses the handle. The other hears of it in its next collective call."""
-    table, embedding, _optimizer = zero_table()
+    """Rank 0 misuses the handle, and makes no collective call that the other does not."""
+    table, embedding, optimizer = zero_table()
     keys = A.clone()
-    handle = embedding.prefetch(keys)
-    if dist.get_rank() != 0:
-        embedding(handle)
-        return error_of(embedding, keys)
-    if how == "changed in place":
+    handle, misusing = embedding.prefetch(keys), dist.get_rank() == 0
+    if misusing and how == "changed in place":
         keys += 1
-    module = de.Embedding(table) if how == "the module that made it" else embedding
-    return error_of(module, handle, count=how != "no other argument")
+    module = de.Embedding(table) if misusing and how == "the module that made it" else embedding
+    with traffic() as calls:
+        at_once = error_of(module, handle, count=not (misusing and how == "no other argument"))
+    return calls, at_once, error_of(optimizer.step)
 
 
 @pytest.mark.parametrize(
     "how", ["changed in place", "the module that made it", "no other argument"]
 )
-def test_misuse_of_a_handle_raises_on_all_ranks(ranks, how):
-    assert all(how in error for error in ranks(2).run(_misused, how))
+def test_misuse_of_a_handle_fails_the_step_on_all_ranks(ranks, how):
+    calls, at_once, in_the_step = zip(*ranks(2).run(_misused, how), strict=True)
+    assert calls == ([], [])
+    assert [error is not None for error in at_once] == [how != "changed in place", False]
+    assert all(how in error for error in in_the_step)
+
+
+def _freed_between():
+    _, embedding, _optimizer = zero_table(exchange=de.Exchange(working_set_bytes=100))
+    handle = embedding.prefetch(A)
+    rows = weakref.ref(embedding.table._sharded.step.working_set.buffers[0])
+    graph = embedding(handle)
+    embedding.prefetch(B)
+    with traffic() as calls:
+        again = embedding(handle)
+    return rows() is None, "rows" in kinds(calls), again.equal(graph)
+
+
+def test_a_handle_and_its_graph_keep_no_rows_past_the_working_sets_bound(ranks):
+    assert ranks(2).run(_freed_between) == [(True, True, True)] * 2
 
 
 def test_a_handle_that_lacks_the_scores_of_its_table_is_refused():

@@ -11,7 +11,6 @@ from torch import Tensor
 from megatron_dynemb.checkpoint import manifest, saving
 from megatron_dynemb.checkpoint.exports import export_format
 from megatron_dynemb.checkpoint.exports.export_format import ROW_TYPES, Export, converted
-from megatron_dynemb.checkpoint.opening import begin
 from megatron_dynemb.checkpoint.reader import Section, StoredTable
 from megatron_dynemb.checkpoint.writer import part_name
 from megatron_dynemb.comm import job
@@ -43,7 +42,7 @@ def export(
             since then are written.
         dtype: float32, bfloat16 or float16. Unset, it is the base's, or else each table's own.
     """
-    shares = begin("de.export", model, lambda: _prepare(model, path, since, dtype))
+    shares = job.begin("de.export", lambda: _prepare(model, path, since, dtype))
     label = f"exporting to {os.fspath(path)!r} (since={since!r}, dtype={dtype})"
     by_table = {share.table: share for share in shares}
     mine = job.each(label, lambda: saving.tables_to_write([*by_table]))

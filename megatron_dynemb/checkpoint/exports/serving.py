@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from megatron_dynemb.checkpoint.exports.export_format import Export, converted
-from megatron_dynemb.checkpoint.opening import begin
 from megatron_dynemb.comm import job
 from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.nn.model import Model, states_of
@@ -36,7 +35,7 @@ def load_export(model: Model, path: str | os.PathLike[str]) -> str:
         model: It may have fewer tables than the export. Its dense weights are left as they are.
     """
     label = "de.load_export"
-    export, tables = begin(label, model, lambda: (Export.open(path), states_of(model)))
+    export, tables = job.begin(label, lambda: (Export.open(path), states_of(model)))
     where = f"export {os.fspath(path)!r}"
     found = job.gather(label, lambda: (export.token, len(tables)))
     if any(token != export.token for token, _ in found):

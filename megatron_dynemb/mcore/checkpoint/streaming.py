@@ -16,7 +16,6 @@ from torch import nn
 from megatron_dynemb import files
 from megatron_dynemb.checkpoint import training
 from megatron_dynemb.checkpoint.loading import Load
-from megatron_dynemb.checkpoint.opening import begin
 from megatron_dynemb.checkpoint.parts import check_size, damaged, opened
 from megatron_dynemb.checkpoint.reader import Checkpoint
 from megatron_dynemb.checkpoint.saving import save_tables
@@ -47,7 +46,7 @@ def save(model: Model, optimizer: Any, path: str | os.PathLike[str], *, extra: A
     """
     label = "mcore.save"
     chain, rest = _split(optimizer)
-    tables, _, others = begin(label, model, lambda: training.split_arguments(model, rest, path))
+    tables, _, others = job.begin(label, lambda: training.split_arguments(model, rest, path))
 
     def write(data: Path) -> dict[str, Any]:
         entries = job.first(label, lambda: training.write_other_states(data, others, extra))
@@ -84,8 +83,8 @@ def load(
     """
     label = "mcore.load"
     chain, rest = _split(optimizer)
-    tables, _, others = begin(
-        label, model, lambda: training.split_arguments(model, rest, path, allow_missing)
+    tables, _, others = job.begin(
+        label, lambda: training.split_arguments(model, rest, path, allow_missing)
     )
     checkpoint = training.open_together(path)
     job.each(label, lambda: _verify_dense(checkpoint, chain is not None))
