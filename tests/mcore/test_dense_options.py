@@ -4,6 +4,7 @@ import torch
 from megatron.core import distributed
 from megatron.core.distributed import finalize_model_grads
 
+from megatron_dynemb.recipes.run.shared_gpu import DistributedDataParallelOverGloo
 from tests.mcore.cases import TAGS, TIED, Case, Feature, each
 from tests.mcore.job import Job, train
 from tests.mcore.traffic import WatchedJob, select, watch
@@ -36,6 +37,18 @@ INTERLEAVED = {"dp": 2, "pp": 2, "chunks": 2, "microbatches": 4}
 )
 def test_option_reaches_the_oracle(megatron, case):
     assert_matches(case, megatron(case.ranks).run(train, case))
+
+
+class SharingAGpu(WatchedJob):
+    wrap = DistributedDataParallelOverGloo
+
+
+def test_ranks_that_share_a_gpu_never_coalesce_their_parameters(megatron):
+    case = Case(dp=2)
+    results, events = zip(*megatron(2).run(watch, case, SharingAGpu), strict=True)
+    assert_matches(case, results)
+    kinds = {event.kind for event in select(events[0], phase="update")}
+    assert {kind for kind in kinds if "allgather" in kind} == {"allgather_"}
 
 
 class StockWrapper(WatchedJob):
