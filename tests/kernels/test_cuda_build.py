@@ -68,7 +68,7 @@ def test_it_needs_no_library_of_cuda(cuda):
 @pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="there is a driver")
 def test_without_a_driver_it_raises(cuda):
     with pytest.raises(RuntimeError, match=r"CUDA failed in .*driver"):
-        cuda.Context(0, 0, int)
+        cuda.Context(0, 0, int, max)
 
 
 def test_the_doctor_names_the_architectures(cuda, capsys):
