@@ -12,8 +12,11 @@
 // Calls X(name) for each kernel. cpu/kernels.h describes them.
 // clang-format off
 #define DYNEMB_KERNELS(X)                                                           \
-  X(owners) X(find) X(reindex) X(insert) X(erase) X(swap_rows) X(gather) X(scatter) \
-  X(round_averages) X(set_scores) X(pop_lowest) X(put_back)                         \
+  X(owners) X(find) X(reindex) X(insert) X(erase) X(gather) X(scatter)              \
+  X(find_in_shards) X(read_records) X(write_records) X(erase_from_shards)           \
+  X(forget_rows) X(set_scores) X(rescore) X(measure_queues) X(list_lowest)          \
+  X(erase_lowest) X(propose_pivots) X(count_at_pivots) X(narrow_search)             \
+  X(count_admissions) X(admit) X(promote) X(pack_row_squares) X(mean_row_squares)   \
   X(check_offsets) X(dedup_and_route) X(pool) X(accumulate) X(weight_gradients)     \
   X(rebuild_slot_map) X(copy_local_rows) X(serve_rows) X(point_at_rows)             \
   X(split_bags) X(pool_parts) X(accumulate_parts) X(copy_segments) X(sum_rows)      \

@@ -61,7 +61,8 @@ void bind_views(nb::module_& m) {
   nb::class_<Queue> queue(m, "Queue");
   queue.def_rw("capacity", &Queue::capacity)
       .def_rw("size", &Queue::size)
-      .def_rw("filled", &Queue::filled);
+      .def_rw("filled", &Queue::filled)
+      .def_ro("last_evicted", &Queue::last_evicted);
   def_address(queue, "heap", &Queue::heap);
 
   nb::class_<ShardRanks>(m, "ShardRanks").def(nb::init<int, int, int, bool>());
@@ -131,6 +132,14 @@ void bind_views(nb::module_& m) {
       .def("last_slot", [](const Features& f, size_t i) { return f.at(i).last_slot; });
 }
 
+void bind_policies(nb::module_& m) {
+  using N = int64_t;
+  nb::class_<Admission>(m, "Admission").def(nb::init<WorkingSet*, Shard*, N, N>());
+  nb::class_<Scoring>(m, "Scoring").def(nb::init<WorkingSet*, bool, N, N>());
+  nb::class_<Promotion>(m, "Promotion").def(nb::init<WorkingSet*, N, N, N, N>());
+  nb::class_<Shortlist>(m, "Shortlist").def(nb::init<Shard*, N, N, N, N, N, N, N>());
+}
+
 void bind_rings(nb::module_& m) {
   using Sizes = const std::vector<int64_t>&;
   nb::class_<cpu::AllToAll>(m, "AllToAll")
@@ -152,6 +161,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   bind_options(m);
   bind_views(m);
+  bind_policies(m);
   bind_rings(m);
   m.def("gradient_record_bytes", [](const WorkingSet& set, int64_t columns, bool bfloat16) {
     return GradientRecord(set, columns, bfloat16).bytes;

@@ -68,14 +68,15 @@ struct EvictionEntry {
 };
 
 // A min-heap with an entry for every row up to `bound`, and stale entries, which a pop skips. When
-// it runs dry, one pass over the shard takes in the next rows: a fixed share of them.
+// it runs dry, one pass over the shard takes in the next rows: a fixed share of them. A GPU lays
+// the same memory out as cuda/queue.h says, and keeps the size and the bound there.
 struct Queue {
   EvictionEntry* heap = nullptr;
   int64_t capacity = 0;
   int64_t size = 0;
   bool filled = false;  // until then it covers no row
   EvictionEntry bound{};
-  int64_t first = 0, sorted = 0, first_pushed = 0;  // on a GPU: see cuda/eviction.cu
+  int64_t last_evicted = 0;  // how many rows the last eviction took
 };
 
 // Which ranks of the shard group hold a table: `count` of them, from `first` on. Each owns a range
@@ -142,15 +143,5 @@ struct Shard {
     if (stamp < 2 * generation) stamp = 2 * generation;
   }
 };
-
-// One column of `round_averages`. An update at the same time hashes `time` itself, so the two
-// roundings are independent.
-DYNEMB_INLINE float rounded_average(const Shard& shard, int64_t key, int32_t column, int64_t time,
-                                    float value) {
-  const uint64_t seed = hash(row_seed(shard.init, key) + ~time);
-  const uint32_t noise = column_bits(seed, shard.first_column + column);
-  return shard.dtype == Dtype::kBFloat16 ? to_float(round_stochastically<BFloat16>(value, noise))
-                                         : to_float(round_stochastically<Float16>(value, noise));
-}
 
 }  // namespace dynemb

@@ -7,6 +7,9 @@
 #include "common/bags.h"
 #include "common/batch.h"
 #include "common/optimizers.h"
+#include "common/policies.h"
+#include "common/shard_list.h"
+#include "common/shortlist.h"
 
 namespace dynemb::cpu {
 
@@ -26,18 +29,73 @@ void swap_rows(Shard& shard, const int64_t* rows, const int64_t* others, int64_t
 void gather(const Pages& pages, const int64_t* rows, int64_t n, char* out, int threads);
 // Of several values for one row, the first wins.
 void scatter(const Pages& pages, const int64_t* rows, int64_t n, const char* values);
-// Rounds the keys' averaged float rows to values of the shard's 16-bit type, in place and
-// stochastically. The noise is a hash of the table, the key, the column and `time`.
-void round_averages(const Shard& shard, const int64_t* keys, int64_t n, int64_t time, float* rows,
-                    int threads);
+
+// ---- shard_list.cpp: several shards, of which shard t has the next counts[t] distinct keys ----
+
+// Searches for key i in shards[places[i]].
+void find_in_shards(const std::vector<Shard*>& shards, const int64_t* places, const int64_t* keys,
+                    int64_t n, Found* found, int threads);
+// An absent key gives its initial value and fresh state.
+void read_records(const std::vector<Shard*>& shards, const std::vector<int64_t>& counts,
+                  const int64_t* keys, const std::vector<float*>& weights,
+                  const std::vector<float*>& states, int threads);
+// Shard t lacks inserts[t] of its keys. Where states[t] is null, only those get state: fresh one.
+void write_records(const std::vector<Shard*>& shards, const std::vector<int64_t>& counts,
+                   const std::vector<int64_t>& inserts, const int64_t* keys,
+                   const std::vector<float*>& weights, const std::vector<float*>& states,
+                   const int64_t* scores, const std::vector<int64_t>& times, int threads);
+// The shards must have the keys.
+void erase_from_shards(const std::vector<Shard*>& shards, const std::vector<int64_t>& counts,
+                       const int64_t* keys);
+void forget_rows(const Sets& sets);
 
 // ---- eviction.cpp: the rows with the lowest scores ----
 
 void set_scores(Shard& shard, const int64_t* rows, const int64_t* scores, int64_t n);
-// Takes up to n rows off the queue, lowest first, and returns how many. Calls continue where the
-// last one stopped, until the caller has erased those rows or put them back.
-int64_t pop_lowest(Shard& shard, int64_t n, int64_t highest_score, EvictionEntry* out);
-void put_back(Shard& shard, const EvictionEntry* entries, int64_t n);
+// Scores the rows that an update has just reached through a counted use.
+void rescore(const std::vector<Scoring>& scorings, int threads);
+// Fills in what `list_lowest` needs on the host. On the CPU that is nothing.
+void measure_queues(const std::vector<Shard*>& shards, const std::vector<int64_t>& horizons,
+                    QueueLengths* lengths);
+// Lists each shard's lowest rows, and their stamps if it has any. `lengths` is host memory. No
+// other kernel may use the shards until `erase_lowest` has run.
+void list_lowest(const Shortlists& lists, const QueueLengths* lengths, EvictionEntry* entries,
+                 int64_t* stamps, Progress* progress, int threads);
+// Erases the first counts[i] rows of each list, of the listed[i] that it has.
+void erase_lowest(const Shortlists& lists, const EvictionEntry* entries,
+                  const std::vector<int64_t>& listed, const std::vector<int64_t>& counts,
+                  int threads);
+
+// ---- pivots.cpp: a round of the search, with an all-reduce after each of the first two ----
+
+void propose_pivots(const Shortlists& lists, const EvictionEntry* entries, const Progress* progress,
+                    int rank, int world, int round, Pivot* pivots);
+void count_at_pivots(const Shortlists& lists, const EvictionEntry* entries,
+                     const Progress* progress, const Pivot* pivots, int64_t* counts);
+void narrow_search(const Shortlists& lists, const EvictionEntry* entries, const Pivot* pivots,
+                   const int64_t* totals, Progress* progress);
+
+// ---- admission.cpp, tiers.cpp and row_squares.cpp: all follow `count_keys` ----
+
+// Adds what `admit` would do to counts[tables[i]], and changes nothing else.
+void count_admissions(const std::vector<Admission>& admissions, const std::vector<int64_t>& tables,
+                      KeyCounts* counts, int threads);
+// Counts the uses of new keys, and makes those of the refused ones uncounted. It takes two of the
+// numbers that `count_admissions` has given.
+void admit(const std::vector<Admission>& admissions, const std::vector<int64_t>& first_refused,
+           const std::vector<int64_t>& admitted_later, int threads);
+// Counts the uses of updated rows, and swaps hot host rows for cold device rows. It adds the number
+// of swaps to *moves[i], unless that is null.
+void promote(const std::vector<Promotion>& promotions, const std::vector<int64_t*>& moves,
+             int threads);
+// Writes each slot's squared gradient over this part's columns, once for each part. `starts` is
+// [sets, world]: where a set's slots begin in the message, or -1 for a rank without a part.
+void pack_row_squares(const Sets& sets, const std::vector<Update>& updates, int world,
+                      const int64_t* starts, float* message, int threads);
+// Turns the parts' squares into means over all dims[i] columns, for the slots of one set after
+// another.
+void mean_row_squares(const Sets& sets, const std::vector<int64_t>& dims, int world,
+                      const int64_t* starts, const float* message, float* means);
 
 // ---- dedup_and_route.cpp: all of a lookup before anything is sent ----
 
@@ -120,9 +178,10 @@ void merge_gradients(const Sets& sets, const std::vector<bool>& bfloat16, int wo
 // For each set, over the gradient of its touched slots.
 void sum_squares(const Sets& sets, double* squares, int threads);
 std::vector<int64_t> count_zeros(const Sets& sets, int threads);
-// For each set, how many keys with a counted use the shard lacks, and how many it has.
-std::pair<std::vector<int64_t>, std::vector<int64_t>> count_keys(const Sets& sets, int threads);
-// Inserts the former, and updates every touched row. `count_keys` must have run.
-void update(const Sets& sets, const std::vector<Update>& updates, int threads);
+// Searches for the touched keys that have not been searched for, and counts each set's keys.
+void count_keys(const Sets& sets, KeyCounts* counts, int threads);
+// Inserts the new keys, of which set t has inserts[t], and updates every touched row.
+void update(const Sets& sets, const std::vector<Update>& updates,
+            const std::vector<int64_t>& inserts, int threads);
 
 }  // namespace dynemb::cpu

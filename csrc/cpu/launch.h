@@ -53,6 +53,14 @@ inline int threads_for(int64_t rows, int threads) {
   return static_cast<int>(std::clamp<int64_t>(rows / kGrain, 1, threads));
 }
 
+// For jobs that each go through the slots of one working set, on one thread.
+template <class Job>
+int threads_for_slots(const std::vector<Job>& jobs, int threads) {
+  int64_t slots = 0;
+  for (const Job& job : jobs) slots += job.set->size;
+  return threads_for(slots, threads);
+}
+
 template <class Body>
 void for_each_task(int64_t tasks, int threads, const Body& body) {
   if (threads == 1 || tasks <= 1) {  // even a team of one takes microseconds to start

@@ -108,22 +108,6 @@ void scatter(const Pages& pages, const int64_t* rows, int64_t n, const char* val
   }
 }
 
-void round_averages(const Shard& shard, const int64_t* keys, int64_t n, int64_t time, float* rows,
-                    int threads) {
-  Ranges ranges;
-  ranges.add(0, 0, n);
-  ranges.run(threads, [&](Range r) {
-    run_vectorised([&] {
-      for (int64_t i = r.begin; i < r.end; ++i) {
-        float* row = rows + i * shard.dim;
-        for (int32_t c = 0; c < shard.dim; ++c) {
-          row[c] = rounded_average(shard, keys[i], c, time, row[c]);
-        }
-      }
-    });
-  });
-}
-
 void erase(Shard& shard, const int64_t* keys, int64_t n) {
   find_each(shard.index, keys, n, [&](int64_t i, int64_t row) {
     if (row == kAbsent) return;

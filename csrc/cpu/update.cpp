@@ -29,16 +29,12 @@ std::vector<T> sum_over_gradients(const Sets& sets, int threads, const OfRow& of
   });
 }
 
-inline bool is_new(const WorkingSet& set, int64_t slot) {
-  return (set.uses[slot] > 1) & (set.rows[slot] == kAbsent);
-}
-
-struct KeyCounts {
-  int64_t absent = 0, stored = 0;  // of the keys with a counted use
+struct Tally : KeyCounts {
   int64_t unknown = 0;
 
-  void operator+=(const KeyCounts& more) {
-    absent += more.absent, stored += more.stored, unknown += more.unknown;
+  void operator+=(const Tally& more) {
+    absent += more.absent, stored += more.stored, in_host_tier += more.in_host_tier;
+    highest_score = std::max(highest_score, more.highest_score);
   }
 };
 
@@ -47,18 +43,23 @@ inline bool is_unknown(const WorkingSet& set, int64_t slot) {
   return (set.uses[slot] != 0) & (set.rows[slot] == kUnknown);
 }
 
-KeyCounts count_range(const WorkingSet set, Range r) {
-  KeyCounts counts;
+Tally count_range(const WorkingSet set, Range r) {
+  Tally tally;
+  const int64_t device_rows = set.shard->weights.device_rows;
   run_vectorised([&] {
-    int64_t absent = 0, stored = 0, unknown = 0;
+    int64_t absent = 0, stored = 0, in_host_tier = 0, unknown = 0, highest = kNoScore;
     for (int64_t slot = r.begin; slot < r.end; ++slot) {
       absent += is_new(set, slot);
       stored += (set.uses[slot] > 1) & (set.rows[slot] >= 0);
+      in_host_tier += (set.uses[slot] != 0) & (set.rows[slot] >= device_rows);
       unknown += is_unknown(set, slot);
     }
-    counts = {absent, stored, unknown};
+    for (int64_t slot = r.begin; set.scores && slot < r.end; ++slot) {
+      highest = std::max(highest, set.uses[slot] > 1 ? set.scores[slot] : kNoScore);
+    }
+    tally = {{absent, stored, in_host_tier, highest}, unknown};
   });
-  return counts;
+  return tally;
 }
 
 void find_unknown(const WorkingSet set, Range r) {
@@ -69,7 +70,6 @@ void find_unknown(const WorkingSet set, Range r) {
 }
 
 void insert_new(const WorkingSet& set) {
-  if (count_range(set, {0, 0, set.size}).absent == 0) return;  // far quicker than to select none
   Shard& shard = *set.shard;
   const auto test = [&](int64_t slot) { return is_new(set, slot); };
   for_each_selection(set.size, test, [&](const Selection& absent) {
@@ -115,8 +115,7 @@ void update_range(const WorkingSet set, const Update u, Range r, int64_t dim, in
   const bool stateful = shard.state.row_bytes != 0;
   constexpr bool kNarrow = !std::is_same_v<Element, float>;
   std::vector<float> wide(kNarrow ? dim : 0);
-  const Selection touched(
-      r, [&](int64_t slot) { return (set.uses[slot] != 0) & (set.rows[slot] >= 0); });
+  const Selection touched(r, [&](int64_t slot) { return has_update(set, slot); });
   Element* weights[kGrain];
   float* states[kGrain];
   for (int64_t i = 0; i < touched.size(); ++i) {
@@ -173,28 +172,25 @@ std::vector<int64_t> count_zeros(const Sets& sets, int threads) {
       sets, threads, [](const float* sum, int64_t dim) { return std::count(sum, sum + dim, 0); });
 }
 
-std::pair<std::vector<int64_t>, std::vector<int64_t>> count_keys(const Sets& sets, int threads) {
-  const auto totals = slot_ranges(sets).sum<KeyCounts>(sets.size(), threads, [&](Range r) {
+void count_keys(const Sets& sets, KeyCounts* counts, int threads) {
+  const auto totals = slot_ranges(sets).sum<Tally>(sets.size(), threads, [&](Range r) {
     const WorkingSet set = *sets[r.job];
-    const KeyCounts counts = count_range(set, r);
-    if (counts.unknown == 0) return counts;
+    const Tally tally = count_range(set, r);
+    if (tally.unknown == 0) return tally;
     find_unknown(set, r);
     return count_range(set, r);
   });
-  std::vector<int64_t> absent, stored;
-  for (const KeyCounts& total : totals) {
-    absent.push_back(total.absent);
-    stored.push_back(total.stored);
-  }
-  return {absent, stored};
+  std::copy(totals.begin(), totals.end(), counts);
 }
 
-void update(const Sets& sets, const std::vector<Update>& updates, int threads) {
+void update(const Sets& sets, const std::vector<Update>& updates,
+            const std::vector<int64_t>& inserts, int threads) {
   const Ranges ranges = slot_ranges(sets);
   std::vector<int64_t> old_sizes;
   for (const WorkingSet* set : sets) old_sizes.push_back(set->shard->size);
-  for_each_task(sets.size(), threads_for(ranges.rows, threads),
-                [&](int64_t t) { insert_new(*sets[t]); });
+  for_each_task(sets.size(), threads_for(ranges.rows, threads), [&](int64_t t) {
+    if (inserts[t] != 0) insert_new(*sets[t]);
+  });
   ranges.run(threads, [&](Range r) {
     run_on_rows(*sets[r.job]->shard, [&](int64_t dim, auto element) {
       update_range<decltype(element)>(*sets[r.job], updates[r.job], r, dim, old_sizes[r.job]);

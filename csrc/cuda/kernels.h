@@ -11,6 +11,9 @@
 #include "common/bags.h"
 #include "common/batch.h"
 #include "common/optimizers.h"
+#include "common/policies.h"
+#include "common/shard_list.h"
+#include "common/shortlist.h"
 #include "cuda/context.h"
 
 namespace dynemb::cuda {
@@ -20,24 +23,60 @@ namespace dynemb::cuda {
 void owners(const int64_t* keys, int64_t n, int world, int64_t* out, const Context& on);
 void find(const Shard& shard, const int64_t* keys, int64_t n, int64_t* rows, const Context& on);
 void reindex(Shard& shard, const Context& on);
-void swap_rows(Shard& shard, const int64_t* rows, const int64_t* others, int64_t n,
-               const Context& on);
 // Each of these two waits once.
 void insert(Shard& shard, const int64_t* keys, int64_t n, int64_t* rows, const Context& on);
 void erase(Shard& shard, const int64_t* keys, int64_t n, const Context& on);
 void gather(const Pages& pages, const int64_t* rows, int64_t n, char* out, const Context& on);
 void scatter(const Pages& pages, const int64_t* rows, int64_t n, const char* values,
              const Context& on);
-void round_averages(const Shard& shard, const int64_t* keys, int64_t n, int64_t time, float* rows,
-                    const Context& on);
 
-// ---- eviction.cu: all may wait ----
+// ---- shard_list.cu ----
+
+void find_in_shards(const std::vector<Shard*>& shards, const int64_t* places, const int64_t* keys,
+                    int64_t n, Found* found, const Context& on);
+void read_records(const std::vector<Shard*>& shards, const std::vector<int64_t>& counts,
+                  const int64_t* keys, const std::vector<float*>& weights,
+                  const std::vector<float*>& states, const Context& on);
+void write_records(const std::vector<Shard*>& shards, const std::vector<int64_t>& counts,
+                   const std::vector<int64_t>& inserts, const int64_t* keys,
+                   const std::vector<float*>& weights, const std::vector<float*>& states,
+                   const int64_t* scores, const std::vector<int64_t>& times, const Context& on);
+void erase_from_shards(const std::vector<Shard*>& shards, const std::vector<int64_t>& counts,
+                       const int64_t* keys, const Context& on);
+void forget_rows(const Sets& sets, const Context& on);
+
+// ---- scores.cu, shortlist.cu and pivots.cu ----
 
 void set_scores(Shard& shard, const int64_t* rows, const int64_t* scores, int64_t n,
                 const Context& on);
-int64_t pop_lowest(Shard& shard, int64_t n, int64_t highest_score, EvictionEntry* out,
-                   const Context& on);
-void put_back(Shard& shard, const EvictionEntry* entries, int64_t n, const Context& on);
+void rescore(const std::vector<Scoring>& scorings, const Context& on);
+void measure_queues(const std::vector<Shard*>& shards, const std::vector<int64_t>& horizons,
+                    QueueLengths* lengths, const Context& on);
+void list_lowest(const Shortlists& lists, const QueueLengths* lengths, EvictionEntry* entries,
+                 int64_t* stamps, Progress* progress, const Context& on);
+void erase_lowest(const Shortlists& lists, const EvictionEntry* entries,
+                  const std::vector<int64_t>& listed, const std::vector<int64_t>& counts,
+                  const Context& on);
+void propose_pivots(const Shortlists& lists, const EvictionEntry* entries, const Progress* progress,
+                    int rank, int world, int round, Pivot* pivots, const Context& on);
+void count_at_pivots(const Shortlists& lists, const EvictionEntry* entries,
+                     const Progress* progress, const Pivot* pivots, int64_t* counts,
+                     const Context& on);
+void narrow_search(const Shortlists& lists, const EvictionEntry* entries, const Pivot* pivots,
+                   const int64_t* totals, Progress* progress, const Context& on);
+
+// ---- admission.cu, tiers.cu and row_squares.cu ----
+
+void count_admissions(const std::vector<Admission>& admissions, const std::vector<int64_t>& tables,
+                      KeyCounts* counts, const Context& on);
+void admit(const std::vector<Admission>& admissions, const std::vector<int64_t>& first_refused,
+           const std::vector<int64_t>& admitted_later, const Context& on);
+void promote(const std::vector<Promotion>& promotions, const std::vector<int64_t*>& moves,
+             const Context& on);
+void pack_row_squares(const Sets& sets, const std::vector<Update>& updates, int world,
+                      const int64_t* starts, float* message, const Context& on);
+void mean_row_squares(const Sets& sets, const std::vector<int64_t>& dims, int world,
+                      const int64_t* starts, const float* message, float* means, const Context& on);
 
 // ---- dedup_and_route.cu: `check_offsets` waits once ----
 
@@ -91,8 +130,8 @@ void merge_gradients(const Sets& sets, const std::vector<bool>& bfloat16, int wo
 
 void sum_squares(const Sets& sets, double* squares, const Context& on);
 std::vector<int64_t> count_zeros(const Sets& sets, const Context& on);
-std::pair<std::vector<int64_t>, std::vector<int64_t>> count_keys(const Sets& sets,
-                                                                 const Context& on);
-void update(const Sets& sets, const std::vector<Update>& updates, const Context& on);
+void count_keys(const Sets& sets, KeyCounts* counts, const Context& on);
+void update(const Sets& sets, const std::vector<Update>& updates,
+            const std::vector<int64_t>& inserts, const Context& on);
 
 }  // namespace dynemb::cuda

@@ -57,6 +57,21 @@ __device__ inline int64_t take_ticket(Count* counter) {
   return __shfl_sync(active, first, __ffs(active) - 1) + before;
 }
 
+__device__ inline int64_t take_ticket(int64_t* counter) {
+  return take_ticket(reinterpret_cast<Count*>(counter));
+}
+
+// These two spare the atomic where it would change nothing.
+__device__ inline void keep_highest(int64_t* highest, int64_t value) {
+  if (value > *highest)
+    atomicMax(reinterpret_cast<long long*>(highest), static_cast<long long>(value));
+}
+
+__device__ inline void keep_lowest(int64_t* lowest, int64_t value) {
+  if (value < *lowest)
+    atomicMin(reinterpret_cast<long long*>(lowest), static_cast<long long>(value));
+}
+
 __device__ inline void raise_to(Count* most, unsigned value) {
   const unsigned active = lanes_at(most), highest = __reduce_max_sync(active, value);
   if (static_cast<int>(threadIdx.x % kWarp) == __ffs(active) - 1) atomicMax(most, Count{highest});

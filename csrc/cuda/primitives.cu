@@ -17,8 +17,8 @@ void run_cub(const char* what, const Context& on, const Call& call) {
 }
 
 struct Lower {
-  __host__ __device__ bool operator()(const EvictionEntry& a, const EvictionEntry& b) const {
-    return a < b;
+  __host__ __device__ bool operator()(const ListItem& a, const ListItem& b) const {
+    return a.list != b.list ? a.list < b.list : a.entry < b.entry;
   }
 };
 
@@ -59,11 +59,11 @@ const uint32_t* sort_by_key(const uint32_t* keys, const uint32_t* values, uint32
   return sorted_keys;
 }
 
-void sort_entries(EvictionEntry* entries, int64_t n, const Context& on) {
+void sort_lists(ListItem* items, int64_t n, const Context& on) {
   if (n < 2) return;
   check_positions(n);
   run_cub("a sort", on, [&](void* memory, size_t& bytes) {
-    return cub::DeviceMergeSort::SortKeys(memory, bytes, entries, static_cast<int>(n), Lower{},
+    return cub::DeviceMergeSort::SortKeys(memory, bytes, items, static_cast<int>(n), Lower{},
                                           on.stream());
   });
 }

@@ -23,6 +23,13 @@ __device__ inline bool was_set(const uint32_t* before, int64_t i) {
 const uint32_t* sort_by_key(const uint32_t* keys, const uint32_t* values, uint32_t* sorted_values,
                             int64_t n, int64_t highest, const Context& on);
 
-void sort_entries(EvictionEntry* entries, int64_t n, const Context& on);
+// An item of one of several lists that lie in one array, and are sorted in one call.
+struct ListItem {
+  int64_t list;
+  EvictionEntry entry;
+};
+
+// Sorts by list, and within a list by entry.
+void sort_lists(ListItem* items, int64_t n, const Context& on);
 
 }  // namespace dynemb::cuda

@@ -11,7 +11,12 @@ struct Stepping {
   WorkingSet set;
   Shard shard;
   int64_t first;  // of the set's slots, among those of all sets
-  Count* counts;
+};
+
+struct Counting {
+  WorkingSet set;
+  Shard shard;
+  KeyCounts* counts;
 };
 
 struct Updating {
@@ -19,10 +24,6 @@ struct Updating {
   Shard shard;
   Update u;
 };
-
-__device__ bool is_new(const WorkingSet& set, int64_t slot) {
-  return set.uses[slot] > 1 && set.rows[slot] == kAbsent;
-}
 
 // The rate of SGD, or of one row under row-wise Adagrad.
 template <class Element>
@@ -88,37 +89,27 @@ __device__ void update_row(const Updating& job, int64_t slot, int64_t row, Team 
 template <class Element>
 struct UpdateIfTouched {
   __device__ void operator()(const Updating& job, int64_t slot, Team team) const {
-    const int64_t row = job.set.rows[slot];
-    if (job.set.uses[slot] != 0 && row >= 0) update_row<Element>(job, slot, row, team);
+    if (has_update(job.set, slot)) update_row<Element>(job, slot, job.set.rows[slot], team);
   }
 };
 
-// Gives the new keys rows, in the order of their slots. It waits to learn how many there are, and
-// changes nothing before it has all the memory that it needs.
-void insert_new(const Sets& sets, const Context& on) {
-  Report report(sets.size(), on);
-  Batch<Stepping> slots(on);
-  std::vector<Stepping> jobs;
+// Gives the new keys rows, in the order of their slots. It changes nothing before it has all the
+// memory that it needs.
+void insert_new(const Sets& sets, const std::vector<int64_t>& inserts, const Context& on) {
+  Batch<Stepping> slots(on), rows(on);
   int64_t n = 0;
-  for (const WorkingSet* set : sets) {
-    slots.add(jobs.emplace_back(Stepping{*set, *set->shard, n, report.take(1)}), set->size);
-    n += set->size;
+  for (size_t t = 0; t < sets.size(); ++t) {
+    if (inserts[t] == 0) continue;
+    const Stepping job{*sets[t], *sets[t]->shard, n};
+    slots.add(job, job.set.size);
+    rows.add(job, inserts[t], team_for_rows(job.shard.dim, job.shard.dtype));
+    n += job.set.size;
   }
   if (n == 0) return;
   uint32_t* before = allocate_flags(n, on);
   slots.run([=] __device__(const Stepping& job, int64_t slot, Team) {
     before[job.first + slot] = is_new(job.set, slot);
-    if (is_new(job.set, slot)) take_ticket(job.counts);
   });
-  report.wait();
-
-  Batch<Stepping> rows(on);
-  int64_t added = 0;
-  for (const Stepping& job : jobs) {
-    rows.add(job, report[job.counts], team_for_rows(job.shard.dim, job.shard.dtype));
-    added += report[job.counts];
-  }
-  if (added == 0) return;
   rows.prepare();
   count_flags(before, n, on);
   slots.run([=] __device__(const Stepping& job, int64_t slot, Team) {
@@ -133,40 +124,39 @@ void insert_new(const Sets& sets, const Context& on) {
     write_row(shard, key, kAbsent, false, shard.weights.at<void>(row), team);
     initialise_state(shard, row, team);
   });
-  for (size_t t = 0; t < sets.size(); ++t) sets[t]->shard->size += report[jobs[t].counts];
+  for (size_t t = 0; t < sets.size(); ++t) sets[t]->shard->size += inserts[t];
 }
 
 }  // namespace
 
-std::pair<std::vector<int64_t>, std::vector<int64_t>> count_keys(const Sets& sets,
-                                                                 const Context& on) {
-  const int64_t tables = sets.size();
-  Report report(2 * tables, on);
-  Count* counts = report.take(2 * tables);
-  Batch<Stepping> batch(on);
-  for (int64_t t = 0; t < tables; ++t) {
-    batch.add({*sets[t], *sets[t]->shard, 0, counts + t}, sets[t]->size);
+void count_keys(const Sets& sets, KeyCounts* counts, const Context& on) {
+  for_each(sets.size(), on, [=] __device__(int64_t t) { counts[t] = KeyCounts{}; });
+  Batch<Counting> batch(on);
+  for (size_t t = 0; t < sets.size(); ++t) {
+    batch.add({*sets[t], *sets[t]->shard, counts + t}, sets[t]->size);
   }
-  batch.run([=] __device__(const Stepping& job, int64_t slot, Team) {
+  batch.run([] __device__(const Counting& job, int64_t slot, Team) {
     const WorkingSet& set = job.set;
     if (set.uses[slot] == 0) return;
     // A key that only other ranks looked up has not been searched for.
     if (set.rows[slot] == kUnknown) set.rows[slot] = row_of_key(job.shard, set.keys[slot]);
-    if (is_new(set, slot)) take_ticket(job.counts);
-    if (set.uses[slot] > 1 && set.rows[slot] >= 0) take_ticket(job.counts + tables);
+    if (set.rows[slot] >= job.shard.weights.device_rows) take_ticket(&job.counts->in_host_tier);
+    if (set.uses[slot] == 1) return;
+    if (set.rows[slot] == kAbsent) take_ticket(&job.counts->absent);
+    if (set.rows[slot] >= 0) take_ticket(&job.counts->stored);
+    if (set.scores) keep_highest(&job.counts->highest_score, set.scores[slot]);
   });
-  report.wait();
-  return {report.values(counts, tables), report.values(counts + tables, tables)};
 }
 
-void update(const Sets& sets, const std::vector<Update>& updates, const Context& on) {
+void update(const Sets& sets, const std::vector<Update>& updates,
+            const std::vector<int64_t>& inserts, const Context& on) {
   TypedBatch<Updating> batch(on);
   for (size_t t = 0; t < sets.size(); ++t) {
     const Shard& shard = *sets[t]->shard;
     batch.add({*sets[t], shard, updates[t]}, sets[t]->size, shard.dim, shard.dtype);
   }
   batch.prepare();
-  insert_new(sets, on);
+  insert_new(sets, inserts, on);
   batch.run<UpdateIfTouched>();
 }
 

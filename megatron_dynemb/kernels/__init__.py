@@ -7,7 +7,7 @@ A message has one segment for each of W ranks and T tables, in that order. `coun
 lengths and is on the host. All other tensors are on the views' device.
 """
 
-from megatron_dynemb.kernels import bags, grads, lookup, shard, step
+from megatron_dynemb.kernels import bags, eviction, grads, lookup, shard, shard_list, step
 from megatron_dynemb.kernels.library import (
     HOST,
     AllToAll,
@@ -31,12 +31,14 @@ __all__ = [
     "address",
     "bags",
     "canonical",
+    "eviction",
     "grads",
     "instruction_set",
     "instruction_sets",
     "lookup",
     "missing_kernels",
     "shard",
+    "shard_list",
     "step",
     "use_instruction_set",
 ]

@@ -83,6 +83,7 @@ class Queue:
     capacity: int
     size: int
     filled: bool
+    last_evicted: int
 
 class ShardRanks:
     def __init__(self, rank: int, first: int, count: int, by_columns: bool, /) -> None: ...
@@ -149,6 +150,35 @@ class Features:
     def set_joint_width(self, width: int, /) -> None: ...
     def last_slot(self, feature: int, /) -> int: ...
 
+class Admission:
+    def __init__(
+        self, owner_grads: WorkingSet, counts: Shard, min_uses: int, step: int, /
+    ) -> None: ...
+
+class Scoring:
+    def __init__(
+        self, owner_grads: WorkingSet, by_uses: bool, now: int, first_new_row: int, /
+    ) -> None: ...
+
+class Promotion:
+    def __init__(
+        self, owner_grads: WorkingSet, period: int, host_rows: int, first_rival: int, rivals: int, /
+    ) -> None: ...
+
+class Shortlist:
+    def __init__(
+        self,
+        shard: Shard,
+        excess: int,
+        horizon: int,
+        wanted: int,
+        first_entry: int,
+        room: int,
+        first_pivot: int,
+        num_pivots: int,
+        /,
+    ) -> None: ...
+
 class AllToAll:
     def __init__(
         self,
@@ -182,15 +212,39 @@ def find(shard: Shard, keys: Address, n: int, rows: Address, threads: int, /) ->
 def reindex(shard: Shard, threads: int, /) -> None: ...
 def insert(shard: Shard, keys: Address, n: int, rows: Address, threads: int, /) -> None: ...
 def erase(shard: Shard, keys: Address, n: int, threads: int, /) -> None: ...
-def swap_rows(shard: Shard, rows: Address, others: Address, n: int, threads: int, /) -> None: ...
 def gather(pages: Pages, rows: Address, n: int, out: Address, threads: int, /) -> None: ...
 def scatter(pages: Pages, rows: Address, n: int, values: Address, threads: int, /) -> None: ...
-def round_averages(
-    shard: Shard, keys: Address, n: int, time: int, rows: Address, threads: int, /
-) -> None: ...
 def set_scores(shard: Shard, rows: Address, scores: Address, n: int, threads: int, /) -> None: ...
-def pop_lowest(shard: Shard, n: int, highest_score: int, out: Address, threads: int, /) -> int: ...
-def put_back(shard: Shard, entries: Address, n: int, threads: int, /) -> None: ...
+
+# Several shards, by key.
+def find_in_shards(
+    shards: Sequence[Shard], places: Address, keys: Address, n: int, found: Address, threads: int, /
+) -> None: ...
+def read_records(
+    shards: Sequence[Shard],
+    counts: Sequence[int],
+    keys: Address,
+    weights: Sequence[Address],
+    states: Sequence[Address],
+    threads: int,
+    /,
+) -> None: ...
+def write_records(
+    shards: Sequence[Shard],
+    counts: Sequence[int],
+    inserts: Sequence[int],
+    keys: Address,
+    weights: Sequence[Address],
+    states: Sequence[Address],
+    scores: Address,
+    times: Sequence[int],
+    threads: int,
+    /,
+) -> None: ...
+def erase_from_shards(
+    shards: Sequence[Shard], counts: Sequence[int], keys: Address, threads: int, /
+) -> None: ...
+def forget_rows(sets: _Sets, threads: int, /) -> None: ...
 
 # A lookup, forward and backward.
 def check_offsets(features: Features, threads: int, /) -> tuple[int, int]: ...
@@ -294,5 +348,89 @@ def merge_gradients(
 # The optimizer step.
 def sum_squares(sets: _Sets, squares: Address, threads: int, /) -> None: ...
 def count_zeros(sets: _Sets, threads: int, /) -> list[int]: ...
-def count_keys(sets: _Sets, threads: int, /) -> tuple[list[int], list[int]]: ...
-def update(sets: _Sets, updates: Sequence[Update], threads: int, /) -> None: ...
+def count_keys(sets: _Sets, counts: Address, threads: int, /) -> None: ...
+def count_admissions(
+    admissions: Sequence[Admission], tables: Sequence[int], counts: Address, threads: int, /
+) -> None: ...
+def pack_row_squares(
+    sets: _Sets,
+    updates: Sequence[Update],
+    world: int,
+    starts: Address,
+    message: Address,
+    threads: int,
+    /,
+) -> None: ...
+def mean_row_squares(
+    sets: _Sets,
+    dims: Sequence[int],
+    world: int,
+    starts: Address,
+    message: Address,
+    means: Address,
+    threads: int,
+    /,
+) -> None: ...
+def admit(
+    admissions: Sequence[Admission],
+    first_refused: Sequence[int],
+    admitted_later: Sequence[int],
+    threads: int,
+    /,
+) -> None: ...
+def update(
+    sets: _Sets, updates: Sequence[Update], inserts: Sequence[int], threads: int, /
+) -> None: ...
+def rescore(scorings: Sequence[Scoring], threads: int, /) -> None: ...
+def promote(promotions: Sequence[Promotion], moves: Sequence[Address], threads: int, /) -> None: ...
+
+# Eviction.
+def measure_queues(
+    shards: Sequence[Shard], horizons: Sequence[int], lengths: Address, threads: int, /
+) -> None: ...
+def list_lowest(
+    lists: Sequence[Shortlist],
+    lengths: Address,
+    entries: Address,
+    stamps: Address,
+    progress: Address,
+    threads: int,
+    /,
+) -> None: ...
+def propose_pivots(
+    lists: Sequence[Shortlist],
+    entries: Address,
+    progress: Address,
+    rank: int,
+    world: int,
+    round: int,
+    pivots: Address,
+    threads: int,
+    /,
+) -> None: ...
+def count_at_pivots(
+    lists: Sequence[Shortlist],
+    entries: Address,
+    progress: Address,
+    pivots: Address,
+    counts: Address,
+    threads: int,
+    /,
+) -> None: ...
+def narrow_search(
+    lists: Sequence[Shortlist],
+    entries: Address,
+    pivots: Address,
+    totals: Address,
+    progress: Address,
+    threads: int,
+    /,
+) -> None: ...
+def erase_lowest(
+    lists: Sequence[Shortlist],
+    entries: Address,
+    listed: Sequence[int],
+    counts: Sequence[int],
+    threads: int,
+    /,
+) -> None: ...

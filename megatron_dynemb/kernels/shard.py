@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from megatron_dynemb.config.initializers import Curve
-from megatron_dynemb.kernels.library import PagesView, ShardView, address, empty, native, run
+from megatron_dynemb.kernels.library import PagesView, ShardView, address, native, run
 
 BUCKET_LANES = native.BUCKET_LANES
 BUCKET_BYTES = native.BUCKET_BYTES
@@ -62,11 +62,6 @@ def erase(shard: ShardView, keys_N: Tensor) -> None:
     run(shard.device, native.erase, shard, address(keys_N), len(keys_N))
 
 
-def swap_rows(shard: ShardView, rows_N: Tensor, others_N: Tensor) -> None:
-    """Pairs of rows change places. No row may be named twice."""
-    run(shard.device, native.swap_rows, shard, address(rows_N), address(others_N), len(rows_N))
-
-
 def gather(pages: PagesView, rows_N: Tensor, out: Tensor) -> None:
     run(out.device, native.gather, pages, address(rows_N), len(rows_N), address(out))
 
@@ -75,22 +70,5 @@ def scatter(pages: PagesView, rows_N: Tensor, values: Tensor) -> None:
     run(values.device, native.scatter, pages, address(rows_N), len(rows_N), address(values))
 
 
-def round_averages(shard: ShardView, keys_N: Tensor, time: int, rows_ND: Tensor) -> None:
-    """Rounds float32 rows in place to the shard's 16-bit type, with noise that `time` seeds."""
-    keys, rows = address(keys_N), address(rows_ND)
-    run(shard.device, native.round_averages, shard, keys, len(keys_N), time, rows)
-
-
 def set_scores(shard: ShardView, rows_N: Tensor, scores_N: Tensor) -> None:
     run(shard.device, native.set_scores, shard, address(rows_N), address(scores_N), len(rows_N))
-
-
-def pop_lowest(shard: ShardView, count: int, highest_score: int) -> Tensor:
-    """Up to `count` pairs of (score, key), ascending. Erase each of them, or put it back."""
-    pairs_N2 = empty((count, 2), torch.int64, shard.device)
-    popped = run(shard.device, native.pop_lowest, shard, count, highest_score, address(pairs_N2))
-    return pairs_N2[:popped]
-
-
-def put_back(shard: ShardView, pairs_N2: Tensor) -> None:
-    run(shard.device, native.put_back, shard, address(pairs_N2), len(pairs_N2))

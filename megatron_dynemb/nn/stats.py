@@ -1,6 +1,6 @@
 """What `Table.stats` reports."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import torch
 
@@ -43,7 +43,7 @@ def gather_stats(table: ShardedTable, *, local: bool) -> TableStats:
     size = table.shard.nbytes + (
         0 if table.admission_counts is None else table.admission_counts.nbytes
     )
-    totals = {"rows": table.counted_rows, "bytes": size, **asdict(table.counters)}
+    totals = {"rows": table.counted_rows, "bytes": size, **table.counters.totals()}
     totals["host_rows"] = min(table.shard.host_rows, table.counted_rows)
     if not local:
         group = table.placement.shard_group

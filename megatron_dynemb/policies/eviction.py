@@ -4,55 +4,59 @@ It decides from the whole table, never from one shard, so the same keys survive 
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from megatron_dynemb import kernels
-from megatron_dynemb.comm.group import ALONE, Group
+from megatron_dynemb.comm.group import Group
 from megatron_dynemb.config import LFU, TTL
+from megatron_dynemb.policies import selection
 from megatron_dynemb.store import NO_SCORE, Shard
 from megatron_dynemb.table.groups import by_group, label_of
 from megatron_dynemb.table.sharded_table import ShardedTable
 
-_HIGHEST = 2**63 - 1
+
+class _Bound(NamedTuple):
+    """What limits a table's rows, or its admission counts."""
+
+    table: ShardedTable
+    shard: Shard
+    capacity: int | None
+    horizon: int  # the highest score that has expired, or NO_SCORE
+
+    @property
+    def owners(self) -> int:
+        """How many ranks share the capacity. Each part of a column-wise table has all its keys."""
+        alone = self.capacity is None or self.table.is_column_wise
+        return 1 if alone else self.table.placement.shard_ranks.size
+
+    def excess(self, size: int) -> int:
+        return 0 if self.capacity is None else max(size - self.capacity, 0)
 
 
-def advance_clocks(tables: Sequence[ShardedTable]) -> None:
-    """Counts the step, and takes in the highest score supplied. Collective over shard groups."""
-    for table in tables:
-        if not table.frozen:  # or its keys would expire while they are in use
-            table.clock.tick()
-    for group, members in by_group(table for table in tables if table.spec.takes_scores):
-        mine_1T = torch.tensor([[*map(_highest_supplied_score, members)]], device="cpu")
-        highest_T = torch.cat(group.all_gather_v(mine_1T, label=label_of("step", members))).amax(0)
-        for table, score in zip(members, highest_T.tolist(), strict=True):
-            if score != NO_SCORE:
-                table.clock.note_score(score)
+def advance_clock(table: ShardedTable) -> None:
+    """Counts the step, and takes in the highest score that any rank has supplied."""
+    if not table.frozen:  # or its keys would expire while they are in use
+        table.clock.tick()
+    if (score := table.step.reserved_keys.highest_score) != NO_SCORE:
+        table.clock.note_score(score)
 
 
-def _highest_supplied_score(table: ShardedTable) -> int:
-    grads = table.step.owner_grads
-    supplied = grads.array("scores")[grads.counted_slots()]
-    return int(supplied.max()) if len(supplied) else NO_SCORE
-
-
-def rescore(table: ShardedTable, first_new_row: int) -> None:
+def rescore(tables: Sequence[ShardedTable]) -> None:
     """Scores the rows that the update has just reached through a counted use."""
-    policy = table.spec.eviction
-    if policy is None or (table.replica.is_dirty and isinstance(policy, LFU)):
-        return  # replicas that average add up their uses when they sync
-    grads, shard = table.step.owner_grads, table.shard
-    slots = grads.counted_slots()
-    rows = grads.array("rows")[slots]
-    old = shard.fields["scores"].take(rows)[:, 0]
-    if isinstance(policy, LFU):
-        scores = old + grads.array("uses")[slots] - 1
-    else:
-        supplied = grads.array("scores")[slots]
-        scores = supplied.where(supplied != NO_SCORE, table.clock.now)
-        scores = scores.where(rows >= first_new_row, scores.maximum(old))
-    shard.set_scores(rows, scores)
+    scorings = []
+    for table in tables:
+        by_uses = isinstance(table.spec.eviction, LFU)
+        # Replicas that average add up their uses when they sync.
+        if table.spec.eviction is not None and not (by_uses and table.replica.is_dirty):
+            first_new_row = len(table.shard) - table.step.reserved_keys.inserts
+            grads = table.step.owner_grads.view
+            scorings.append(kernels.step.Scoring(grads, by_uses, table.clock.now, first_new_row))
+    if scorings:
+        kernels.step.rescore(scorings)
 
 
 def evict(tables: Sequence[ShardedTable]) -> None:
@@ -61,71 +65,56 @@ def evict(tables: Sequence[ShardedTable]) -> None:
     Collective over the shard groups. It moves rows, so the tables' steps must have ended.
     """
     limited = [t for t in tables if t.spec.eviction is not None or t.spec.admission is not None]
-    # Each part of a column-wise table has all its keys, and decides alone.
-    alone = [table for table in limited if table.is_column_wise]
-    for group, members in [*by_group(set(limited) - set(alone)), (ALONE, alone)]:
-        for table in members:
-            if isinstance(table.spec.eviction, TTL):
-                _expire(table, table.clock.now - int(table.spec.eviction.age))
-        _shrink_to_capacity(group, members)
+    for group, members in by_group(limited):
+        for device in dict.fromkeys(table.device for table in members):
+            bounds = [bound for t in members if t.device is device for bound in _bounds_of(t)]
+            erased = selection.erase_lowest(group, _find_cuts(group, bounds))
+            for table, shard, *_ in bounds:
+                kind = "evictions" if shard is table.shard else "forgotten_counts"
+                table.key_counters.add(**{kind: erased.get(shard, 0)})
 
 
-def _expire(table: ShardedTable, highest_score: int) -> None:
-    shard, before = table.shard, len(table.shard)
-    while highest_score > NO_SCORE:
-        expired = kernels.shard.pop_lowest(shard.view, min(len(shard), 1 << 16), highest_score)
-        if not len(expired):
-            break
-        shard.erase(expired[:, 1])
-    table.key_counters.add(evictions=before - len(shard))
+def _bounds_of(table: ShardedTable) -> list[_Bound]:
+    spec, bounds = table.spec, []
+    if isinstance(spec.eviction, TTL):
+        horizon = max(table.clock.now - int(spec.eviction.age), NO_SCORE)
+        bounds.append(_Bound(table, table.shard, spec.capacity, horizon))
+    elif spec.capacity is not None:
+        bounds.append(_Bound(table, table.shard, spec.capacity, NO_SCORE))
+    if spec.admission is not None and table.admission_counts is not None:
+        bounds.append(_Bound(table, table.admission_counts, spec.admission.counters, NO_SCORE))
+    return bounds
 
 
-def _shrink_to_capacity(group: Group, tables: list[ShardedTable]) -> None:
-    """Does so for the rows and for the admission counts."""
-    limits: list[tuple[ShardedTable, Shard, int]] = []
-    for table in tables:
-        if table.spec.capacity is not None:
-            limits.append((table, table.shard, table.spec.capacity))
-        if table.spec.admission is not None and table.admission_counts is not None:
-            limits.append((table, table.admission_counts, table.spec.admission.counters))
-    if not limits:
-        return
-    label = label_of("eviction", tables)
-    sizes = group.all_reduce([len(shard) for _, shard, _ in limits], torch.int64, label=label)
-    for (table, shard, limit), size in zip(limits, sizes, strict=True):
-        if size > limit:
-            owners = min(table.placement.shard_ranks.size, group.size)
-            erased = _erase_lowest(group, label, shard, size - limit, owners)
-            if shard is table.shard:
-                table.key_counters.add(evictions=erased)
-            else:
-                table.key_counters.add(forgotten_counts=erased)
+def _find_cuts(group: Group, bounds: list[_Bound]) -> list[selection.Cut]:
+    """Returns the bounds that may be broken. Collective if ranks share a capacity."""
+    bounds = [b for b in bounds if b.owners > 1 or b.horizon != NO_SCORE or b.excess(len(b.shard))]
+    if not bounds:
+        return []
+    views, horizons = [b.shard.view for b in bounds], [b.horizon for b in bounds]
+    queues = kernels.eviction.measure_queues(views, horizons).view(-1)
+    sizes: dict[Shard | None, int] = {}
+    if shared := list(dict.fromkeys(bound.table for bound in bounds if bound.owners > 1)):
+        sizes, queues = _sum_sizes(group, shared, queues)
+    cuts = []
+    for bound, queue in zip(bounds, queues.cpu().view(len(bounds), -1).tolist(), strict=True):
+        excess = bound.excess(sizes[bound.shard] if bound.owners > 1 else len(bound.shard))
+        if excess or bound.horizon != NO_SCORE:
+            owners = bound.owners if excess else 1
+            cuts.append(selection.Cut(bound.shard, queue, excess, owners, bound.horizon))
+    return cuts
 
 
-def _erase_lowest(group: Group, label: str, shard: Shard, excess: int, owners: int) -> int:
-    """Erases this rank's part of the table's `excess` lowest rows, and returns its size."""
-    # The hash spreads the lowest rows evenly, so a little over a share is nearly always enough.
-    offer = min(excess, excess * 5 // (4 * owners) + 32)
-    mine = kernels.shard.pop_lowest(shard.view, offer, _HIGHEST)
-    count = len(mine)
-    while group.size > 1:
-        offers = group.all_gather_v(mine, label=label)
-        taken = _taken_from_each(offers, excess)
-        # A rank that has given all that it offered may have more rows that are low enough.
-        if offer >= excess or offer not in taken:
-            count = taken[group.rank]
-            break
-        mine = torch.cat([mine, kernels.shard.pop_lowest(shard.view, offer, _HIGHEST)])
-        offer *= 2
-    shard.erase(mine[:count, 1])
-    kernels.shard.put_back(shard.view, mine[count:])
-    return count
-
-
-def _taken_from_each(offers: list[Tensor], excess: int) -> list[int]:
-    """How many of the lowest `excess` (score, key) pairs each rank has offered."""
-    pairs = torch.cat(offers)
-    sizes = pairs.new_tensor([len(offer) for offer in offers])
-    by_key = pairs[:, 1].argsort()
-    lowest = by_key[pairs[by_key, 0].argsort(stable=True)[:excess]]
-    return torch.repeat_interleave(sizes)[lowest].bincount(minlength=len(offers)).tolist()
+def _sum_sizes(
+    group: Group, tables: list[ShardedTable], read: Tensor
+) -> tuple[dict[Shard | None, int], Tensor]:
+    """Adds up the ranks' rows and admission counts in a handshake, which also reads a tensor."""
+    shards = [shard for table in tables for shard in (table.shard, table.admission_counts)]
+    # A handshake has one int64 for each table, and a shard has fewer than 2^32 rows.
+    sizes = np.array([0 if shard is None else len(shard) for shard in shards], np.uint32)
+    mine_WT = torch.from_numpy(sizes.view(np.int64)).expand(group.size, -1)
+    label, indices = label_of("eviction", tables), [t.placement.table_index for t in tables]
+    handshake = group.handshake(label, indices, mine_WT, device=read.device, read=read)
+    totals = handshake.recv_counts_WT.numpy().view(np.uint32).sum(0, np.int64)
+    assert handshake.read is not None
+    return dict(zip(shards, totals.tolist(), strict=True)), handshake.read

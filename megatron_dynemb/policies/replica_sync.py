@@ -4,39 +4,33 @@ Between syncs a replica evicts nothing. If it did, it would bring an initial val
 of a key that the others have gone on training.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_dynemb import kernels
 from megatron_dynemb.comm.group import Group, raise_on_all_ranks
 from megatron_dynemb.comm.transfer import Transfer
-from megatron_dynemb.config import LFU, AllReduceHook
-from megatron_dynemb.policies import admission, eviction
-from megatron_dynemb.store import NO_SCORE, Records, allocate
-from megatron_dynemb.table.groups import all_groups, by_group, label_of
+from megatron_dynemb.config import AllReduceHook
+from megatron_dynemb.policies import dirty_keys, eviction
+from megatron_dynemb.policies.dirty_keys import DirtyKeys
+from megatron_dynemb.store import Records, WorkingSet, shard_list
+from megatron_dynemb.store.shard_list import Keys
+from megatron_dynemb.table.groups import all_groups, by_group
 from megatron_dynemb.table.replica_state import PendingAverage
 from megatron_dynemb.table.sharded_table import ShardedTable
 
 _LABEL = "a sync of replicas"  # without names, since tied stages may have different tables
-_KEY, _USES, _STORED, _SCORE = range(4)  # the columns of what a replica reports of its dirty keys
 
 
-class _Snapshot(NamedTuple):
-    """This replica's values of all replicas' dirty keys."""
+class _Reduction(NamedTuple):
+    """The tables that one call averages, and one buffer with their weights and state."""
 
-    rows: Records
-    admission_counts: Records
-
-
-def log_dirty_keys(table: ShardedTable) -> None:
-    """Logs the step's keys and their counted uses. It must precede admission."""
-    grads = table.step.owner_grads
-    slots = grads.touched_slots()
-    table.replica.log_step(grads.keys[slots], grads.array("uses")[slots] - 1)
+    group: Group
+    hook: AllReduceHook | None
+    buffer: Tensor
+    fields: dict[ShardedTable, Records]
 
 
 def after_step(tables: Sequence[ShardedTable]) -> None:
@@ -45,6 +39,7 @@ def after_step(tables: Sequence[ShardedTable]) -> None:
     due = [table for table, sync in options.items() if table.clock.steps % sync.every == 0]
     _start(due)
     finish([table for table in due if not options[table].asynchronous])
+    dirty_keys.shorten_logs(tables)
 
 
 def sync_now(tables: Sequence[ShardedTable]) -> None:
@@ -63,79 +58,29 @@ def sync_now(tables: Sequence[ShardedTable]) -> None:
 def _start(tables: Sequence[ShardedTable]) -> None:
     if not tables:
         return
-    snapshots: dict[ShardedTable, _Snapshot] = {}
+    dirty: dict[ShardedTable, DirtyKeys] = {}
     groups = by_group(tables, "averaging_group")
     for group, members in groups:
-        snapshots |= _take_snapshots(group, members)
+        dirty.update(zip(members, dirty_keys.exchange(group, members), strict=True))
     with raise_on_all_ranks(_LABEL, *all_groups(tables)):
-        for table in tables:
-            table.shard.reserve_for(snapshots[table].rows["keys"])
-    handles: dict[ShardedTable, list[Any]] = {}
-    for group, members in groups:
-        by_hook: dict[AllReduceHook | None, dict[ShardedTable, Records]] = {}
-        for table in members:
-            by_hook.setdefault(table.replica.hook, {})[table] = snapshots[table].rows
-        for hook, rows in by_hook.items():
-            handles |= dict.fromkeys(rows, _start_reduction(group, hook, rows))
-    for table, snapshot in snapshots.items():
-        table.replica.begin_average(PendingAverage(*snapshot, handles[table]))
+        reductions = [each for pair in groups for each in _prepare_reductions(*pair, dirty)]
+    for reduction in reductions:
+        handles = _start_reduction(reduction)
+        for table, fields in reduction.fields.items():
+            rows, counts = dirty[table]
+            table.replica.begin_average(PendingAverage(rows | fields, counts, handles))
 
 
-def _take_snapshots(group: Group, tables: list[ShardedTable]) -> dict[ShardedTable, _Snapshot]:
-    """Replicas tell each other their dirty keys and their time, in one message for all tables."""
-    reports = [_report(table) for table in tables]
-    heads = [
-        [len(report), NO_SCORE if t.clock.latest_score is None else t.clock.latest_score, 0, 0]
-        for t, report in zip(tables, reports, strict=True)
-    ]
-    mine = torch.cat([reports[0].new_tensor(heads), *reports])
-    received = group.all_gather_v(mine, label=label_of("sync", tables))
-    sizes = [message[: len(tables), 0].tolist() for message in received]
-    split = [message[len(tables) :].split(n) for message, n in zip(received, sizes, strict=True)]
-    snapshots = {}
-    for i, table in enumerate(tables):
-        if (score := max(int(message[i, 1]) for message in received)) != NO_SCORE:
-            table.clock.note_score(score)
-        table.counters.add_bytes_sent(reports[i].nbytes * (group.size - 1))
-        snapshots[table] = _snapshot(table, reports[i], torch.cat([parts[i] for parts in split]))
-    return snapshots
-
-
-def _report(table: ShardedTable) -> Tensor:
-    keys, uses = table.replica.dirty_keys()
-    rows = table.shard.find(keys)
-    stored, scores = rows >= 0, table.shard.scores_of(rows)
-    return torch.stack([keys, uses, stored.long(), scores], 1)[stored | (uses > 0)]
-
-
-def _snapshot(table: ShardedTable, mine: Tensor, everyones: Tensor) -> _Snapshot:
+def _prepare_reductions(
+    group: Group, tables: list[ShardedTable], dirty: dict[ShardedTable, DirtyKeys]
+) -> Iterator[_Reduction]:
     """A replica that lacks a key brings what it would read: the initial value, and fresh state."""
-    keys, index = everyones[:, _KEY].unique(return_inverse=True)
-
-    def merged(column: int, how: str) -> Tensor:
-        values = everyones[:, column]
-        return torch.zeros_like(keys).scatter_reduce_(0, index, values, how, include_self=False)
-
-    uses, stored, shard = merged(_USES, "sum"), merged(_STORED, "amax").bool(), table.shard
-    rows = {"keys": keys[stored], "weights": shard.read(keys[stored])}
-    found = shard.find(rows["keys"])
-    if "state" in shard.fields:
-        state = allocate((len(found), shard.fields["state"].width), torch.float32, shard.device)
-        rows["state"] = state.fill_(shard.view.initial_state)
-        state[found >= 0] = shard.fields["state"].take(found[found >= 0])
-    if "scores" in shard.fields:
-        rows["scores"] = merged(_SCORE, "amax")[stored]
-    if isinstance(table.spec.eviction, LFU):  # between syncs, its scores stand still
-        rows["scores"] += uses[stored]
-
-    counts = {}
-    if table.admission_counts is not None:
-        uses[torch.searchsorted(keys, mine[:, _KEY].contiguous())] -= mine[:, _USES]
-        waiting = keys[~stored]
-        totals = uses[~stored] + admission.counts_of(table.admission_counts, waiting)
-        times = torch.full_like(waiting, table.clock.steps)
-        counts = {"keys": waiting, "weights": totals, "scores": times}
-    return _Snapshot(rows, counts)
+    for hook in dict.fromkeys(table.replica.hook for table in tables):
+        members = [table for table in tables if table.replica.hook == hook]
+        shards, keys = [t.shard for t in members], [dirty[t].rows["keys"] for t in members]
+        shard_list.reserve_for(shards, Keys.of(keys))
+        buffer, fields = shard_list.read(shards, keys)
+        yield _Reduction(group, hook, buffer, dict(zip(members, fields, strict=True)))
 
 
 class _Mean:
@@ -148,22 +93,18 @@ class _Mean:
         self._transfer.wait().div_(self._count)
 
 
-def _start_reduction(
-    group: Group, hook: AllReduceHook | None, snapshots: dict[ShardedTable, Records]
-) -> list[Any]:
-    """Starts one float32 average of all the snapshots, in place, and returns its handles."""
-    places = [
-        (t, r, name) for t, r in snapshots.items() for name in ("weights", "state") if name in r
-    ]
-    flat = torch.cat([rows[name].view(-1) for _, rows, name in places])
-    views = flat.split([rows[name].numel() for _, rows, name in places])
-    for (table, rows, name), view in zip(places, views, strict=True):
-        rows[name] = view.view_as(rows[name])
-        table.counters.add_bytes_sent(2 * view.nbytes * (group.size - 1) // group.size)  # in a ring
+def _start_reduction(reduction: _Reduction) -> list[Any]:
+    """Starts one float32 average of the buffer, in place, and returns its handles."""
+    group, hook, buffer, fields = reduction
+    for table, views in fields.items():
+        for view in views.values():  # as in a ring
+            table.counters.add_bytes_sent(2 * view.nbytes * (group.size - 1) // group.size)
     if hook is None:
-        work = dist.all_reduce(flat, group=group.async_process_group, async_op=True)
-        return [_Mean(Transfer(flat, work, label=_LABEL), group.size)]
-    returned = hook([rows[name] for _, rows, name in places], group.async_process_group)
+        work = dist.all_reduce(buffer, group=group.async_process_group, async_op=True)
+        return [_Mean(Transfer(buffer, work, label=_LABEL), group.size)]
+    returned = hook(
+        [view for each in fields.values() for view in each.values()], group.async_process_group
+    )
     handles = returned if isinstance(returned, list | tuple) else [returned]
     return [handle for handle in handles if handle is not None]
 
@@ -177,27 +118,33 @@ def wait(tables: Sequence[ShardedTable]) -> None:
 
 def finish(tables: Sequence[ShardedTable]) -> None:
     """Puts the averages into the tables, and evicts. Collective over the shard groups."""
-    averages = {t: t.replica.pending for t in tables if t.replica.pending is not None}
+    if not (averages := {t: t.replica.pending for t in tables if t.replica.pending is not None}):
+        return
     wait(list(averages))
-    for table, average in averages.items():
-        table.step.working_set.join_side_stream()
-        table.replica.end_average()
-        before = len(table.shard)
-        table.shard.put({**average.rows, "weights": _rounded(table, average.rows)})
-        table.key_counters.add(inserts=len(table.shard) - before)
-        if table.admission_counts is not None:
-            table.admission_counts.erase(average.rows["keys"])
-            table.admission_counts.put(average.admission_counts)
-        for working_set in {table.step.working_set, table.step.owner_grads}:
-            working_set.forget_row_numbers()
+    for device in dict.fromkeys(table.device for table in averages):
+        _store({table: average for table, average in averages.items() if table.device is device})
     eviction.evict(list(averages))
 
 
-def _rounded(table: ShardedTable, records: Records) -> Tensor:
-    """Rounds stochastically, or a change on one replica of many would always be rounded away."""
-    if table.spec.storage.dtype == torch.float32:
-        return records["weights"]
-    # The table may have moved while the average was under way.
-    keys, rows = (records[name].to(table.device) for name in ("keys", "weights"))
-    kernels.shard.round_averages(table.shard.view, keys, table.clock.steps, rows)
-    return rows
+def _store(averages: dict[ShardedTable, PendingAverage]) -> None:
+    for table in averages:
+        table.step.working_set.join_side_stream()
+        table.replica.end_average()
+    rows = {table: _on_device(table, average.rows) for table, average in averages.items()}
+    times = [table.clock.steps for table in averages]
+    inserts = shard_list.put([table.shard for table in averages], list(rows.values()), times)
+    for table, count in zip(averages, inserts, strict=True):
+        table.key_counters.add(inserts=count)
+
+    if counting := {t: t.admission_counts for t in averages if t.admission_counts is not None}:
+        shards = list(counting.values())
+        shard_list.erase(shards, Keys.of([rows[table]["keys"] for table in counting]))
+        counts = [_on_device(table, averages[table].admission_counts) for table in counting]
+        shard_list.put(shards, counts, [table.clock.steps for table in counting])
+    sets = {each for t in averages for each in (t.step.working_set, t.step.owner_grads)}
+    WorkingSet.forget_row_numbers(list(sets))
+
+
+def _on_device(table: ShardedTable, records: Records) -> Records:
+    """The table may have moved while the average was under way."""
+    return {name: field.to(table.device) for name, field in records.items()}

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -54,7 +53,7 @@ def of_shard(shard: Shard, names: list[str]) -> Source:
 
 def describe_table(table: ShardedTable, param_group: dict[str, Any] | None = None) -> SavedTable:
     """Includes this rank's counters, and the optimizer if its `param_group` is given."""
-    changes, counters = table.shard.changes, asdict(table.counters)
+    changes, counters = table.shard.changes, table.counters.totals()
     del counters["working_set_peak_bytes"]  # it describes a process, not the table
     return SavedTable.of(
         table.spec,

@@ -40,8 +40,8 @@ class ChangeLog:
         stamps = self._stamps.take(rows)[:, 0]
         return (stamps >= 2 * generation).nonzero()[:, 0].cpu() + rows.start
 
-    def note_erasing(self, keys_N: Tensor, rows_N: Tensor) -> None:
-        exported = keys_N[self._stamps.take(rows_N)[:, 0] != 2 * self.generation + 1]
+    def note_erasing(self, keys_N: Tensor, stamps_N: Tensor) -> None:
+        exported = keys_N[stamps_N != 2 * self.generation + 1]
         self.add_deleted(exported, torch.full_like(exported, self.generation))
 
     def add_deleted(self, keys_N: Tensor, generations_N: Tensor) -> None:

@@ -11,6 +11,7 @@ from megatron_dynemb.store.memory import (
     allocate,
     allocate_for_table,
     allocate_pinned,
+    upload,
     wait_for_device,
 )
 
@@ -65,9 +66,8 @@ class Pages:
         on_device = self._grown(self._device_tier, rows, self.device_rows, self._device_pages)
         on_host = self._grown(self._host_tier, rows - self.device_rows, UNLIMITED, self._host_pages)
         with torch.inference_mode(False):
-            self._addresses = torch.tensor(
-                [p.data_ptr() for p in on_device + on_host], device=self.device
-            )
+            addresses = torch.tensor([p.data_ptr() for p in on_device + on_host], device="cpu")
+            self._addresses = upload(addresses, self.device)
         self._device_tier[:], self._host_tier[:], self.capacity = (
             on_device,
             on_host,

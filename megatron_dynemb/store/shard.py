@@ -61,7 +61,7 @@ class Shard:
             self._add_field("scores", 1, torch.int64, 0)
         if spec.storage.device_bytes:
             self._add_field("use_counts", 1, torch.int64, 0)
-            self.tiers = Tiers(self.view, self.fields["use_counts"])
+            self.tiers = Tiers(self.view)
         self._rebuild_index(8)
 
     def __len__(self) -> int:
@@ -80,6 +80,11 @@ class Shard:
         log = self.changes.nbytes if self.changes else 0
         fields = sum(pages.nbytes for pages in self.fields.values())
         return self._buckets.nbytes + self._queue.nbytes + fields + log
+
+    @property
+    def room(self) -> int:
+        """How many more rows fit before `reserve` must allocate."""
+        return min(self._index_rows, *[p.capacity for p in self.fields.values()]) - len(self)
 
     @property
     def host_rows(self) -> int:
@@ -244,7 +249,8 @@ class Shard:
         keys_N = self._on_device(keys_N)
         if self.changes is not None:
             rows_N = self.find(keys_N)
-            self.changes.note_erasing(keys_N[rows_N >= 0], rows_N[rows_N >= 0])
+            stamps = self.fields["stamps"].take(rows_N[rows_N >= 0])[:, 0]
+            self.changes.note_erasing(keys_N[rows_N >= 0], stamps)
         kernels.shard.erase(self.view, keys_N)
 
     def clear(self) -> None:

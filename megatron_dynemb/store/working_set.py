@@ -1,5 +1,6 @@
 """The keys that a rank has met in one step, where their rows are, and their gradients."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -11,7 +12,6 @@ from megatron_dynemb.store.memory import allocate
 from megatron_dynemb.store.shard import Shard
 
 MAX_SLOTS = 2**31 - 1
-_ABSENT, _UNKNOWN = -1, -3  # as in csrc/common
 _LAST_EPOCH = 2**32 - 1
 _SLOT_ARRAYS = ("keys", "rows", "addresses", "uses")
 _MAP_BYTES_PER_SLOT = 32
@@ -58,10 +58,6 @@ class WorkingSet:
     def touched_slots(self) -> Tensor:
         """The slots that have a gradient."""
         return self.array("uses").nonzero()[:, 0]
-
-    def counted_slots(self) -> Tensor:
-        """The touched slots with a use that counts towards admission and eviction."""
-        return (self.array("uses") > 1).nonzero()[:, 0]
 
     @property
     def nbytes(self) -> int:
@@ -153,11 +149,12 @@ class WorkingSet:
     def gradient_of(self, slots: Tensor) -> Tensor:
         return self._grads[slots]
 
-    def forget_row_numbers(self) -> None:
-        """Has the rows searched for again, after the shard has changed in mid-step."""
-        rows = self.array("rows")
-        rows.masked_fill_(rows >= _ABSENT, _UNKNOWN)
-        self.view.located = 0
+    @staticmethod
+    def forget_row_numbers(sets: Sequence["WorkingSet"]) -> None:
+        """Has the sets' rows searched for again, after their shards have changed in mid-step."""
+        kernels.shard_list.forget_rows([each.view for each in sets])
+        for each in sets:
+            each.view.located = 0
 
     def scale_gradients(self, factor: float) -> None:
         self._grads[: len(self)].mul_(factor)

@@ -1,7 +1,12 @@
 """What a table counts: running totals for `Table.stats`, and its time."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
+
+import torch
+from torch import Tensor
+
+from megatron_dynemb.store import allocate
 
 
 @dataclass
@@ -18,6 +23,20 @@ class Counters:
     distinct_ids: int = 0
     bytes_sent: int = 0
     working_set_peak_bytes: int = 0
+
+    def __post_init__(self) -> None:
+        self._more_promotions: dict[torch.device, Tensor] = {}
+
+    def promotions_on(self, device: torch.device) -> Tensor:
+        """Returns a counter that kernels add to, so that a step need not wait for their result."""
+        if device not in self._more_promotions:
+            self._more_promotions[device] = allocate(1, torch.int64, device).zero_()
+        return self._more_promotions[device]
+
+    def totals(self) -> dict[str, int]:
+        """Returns all counters by name, with what the kernels have counted."""
+        more = sum(map(int, self._more_promotions.values()))
+        return asdict(self) | {"promotions": self.promotions + more}
 
     def add(self, **amounts: int) -> None:
         for name, amount in amounts.items():
@@ -38,6 +57,7 @@ class Counters:
 
     def restore(self, totals: Mapping[str, int]) -> None:
         """Sets all counters. Those that `totals` lacks start from 0."""
+        self._more_promotions = {}
         for counter in fields(self):
             setattr(self, counter.name, totals.get(counter.name, 0))
 

@@ -27,33 +27,33 @@ class ReplicaState:
     def __init__(self, hook: AllReduceHook | None = None) -> None:
         self.hook = hook
         self.pending: PendingAverage | None = None
-        self._dirty_keys: list[Tensor] = []  # each step's pairs of (key, counted uses)
+        # Each step's pairs of (key, counted uses). A key that it has not touched has -1 uses.
+        self.logs: list[Tensor] = []
 
     @property
     def is_dirty(self) -> bool:
         """Whether a step has been taken since the last sync began."""
-        return bool(self._dirty_keys)
+        return bool(self.logs)
 
     @property
     def in_sync(self) -> bool:
-        return not self._dirty_keys and self.pending is None
+        return not self.logs and self.pending is None
 
     def set_hook(self, hook: AllReduceHook | None) -> None:
         self.hook = hook
 
-    def log_step(self, keys_N: Tensor, uses_N: Tensor) -> None:
-        self._dirty_keys.append(torch.stack([keys_N, uses_N], 1))
-        if len(self._dirty_keys) > _MAX_LOGS:
-            self._dirty_keys = [torch.stack(self.dirty_keys(), 1)]
+    @property
+    def has_long_log(self) -> bool:
+        return len(self.logs) > _MAX_LOGS
 
-    def dirty_keys(self) -> tuple[Tensor, Tensor]:
-        """The keys that steps have touched since the last sync, sorted, and their counted uses."""
-        log = torch.cat(self._dirty_keys)
-        keys, index = log[:, 0].unique(return_inverse=True)
-        return keys, torch.zeros_like(keys).index_add_(0, index, log[:, 1])
+    def log_step(self, log_N2: Tensor) -> None:
+        self.logs.append(log_N2)
+
+    def replace_log(self, merged_N2: Tensor) -> None:
+        self.logs = [merged_N2]
 
     def begin_average(self, average: PendingAverage) -> None:
-        self.pending, self._dirty_keys = average, []
+        self.pending, self.logs = average, []
 
     def wait(self) -> None:
         """Waits for the reduction, if there is one. The average does not enter the table yet."""
@@ -65,7 +65,7 @@ class ReplicaState:
 
     def clear(self) -> None:
         self.wait()
-        self.pending, self._dirty_keys = None, []
+        self.pending, self.logs = None, []
 
     def move_to(self, device: torch.device) -> None:
-        self._dirty_keys = [log.to(device) for log in self._dirty_keys]
+        self.logs = [log.to(device) for log in self.logs]

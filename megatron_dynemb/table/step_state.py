@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatron_dynemb.config import TableSpec
 from megatron_dynemb.errors import table_error
+from megatron_dynemb.kernels.step import KeyCounts
 from megatron_dynemb.store import Shard, WorkingSet
 from megatron_dynemb.table.counters import Counters
 
@@ -70,13 +71,6 @@ class PendingBagGrad:
         return grad
 
 
-class KeyCounts(NamedTuple):
-    """Of the keys with a counted use in this step, how many the shard lacks and has."""
-
-    new: int
-    stored: int
-
-
 class StepState:
     """Only its own methods change it. A step calls them in this order, and `reopen` goes back:
 
@@ -113,11 +107,11 @@ class StepState:
 
     def make_sets(self, shard: Shard, row_layout: Shard) -> None:
         """Starts with empty sets, for a table that has got other shards."""
-        self._row_layout = row_layout
+        self._row_layout, self._column_wise = row_layout, row_layout is not shard
         self.working_set = self._new_training_set(row_layout)
         self.scratch_set, self.next_step_set = WorkingSet(row_layout), WorkingSet(row_layout)
         # A working set that may be freed in mid-step, or has wider rows, cannot hold the sums too.
-        apart = self._spec.exchange.working_set_bytes is not None or row_layout is not shard
+        apart = self._spec.exchange.working_set_bytes is not None or self._column_wise
         self.owner_grads = self._new_training_set(shard) if apart else self.working_set
 
     def _new_training_set(self, shard: Shard) -> WorkingSet:
@@ -205,7 +199,9 @@ class StepState:
     def discard_gradients(self) -> None:
         """The slots stay, since a live graph or a prefetch may need them."""
         self.working_set.discard_gradients()
-        if self.owner_grads is not self.working_set:
+        if self._column_wise:
+            self.owner_grads.clear()  # so that the parts have the same slots, even after a failure
+        elif self.owner_grads is not self.working_set:
             self.owner_grads.discard_gradients()
         for pending in self.pending_bag_grads:
             pending.pop()
@@ -219,6 +215,12 @@ class StepState:
 
     def mark_reserved(self, key_counts: KeyCounts) -> None:
         self.key_counts = key_counts
+
+    @property
+    def reserved_keys(self) -> KeyCounts:
+        """The counts that `mark_reserved` has been given."""
+        assert self.key_counts is not None
+        return self.key_counts
 
     def end(self) -> None:
         """Frees all slots and gradients. It must precede anything that moves the shard's rows."""

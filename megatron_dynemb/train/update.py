@@ -6,14 +6,11 @@ All three functions are collective over the ranks that hold the tables.
 from collections.abc import Sequence
 
 from megatron_dynemb import kernels
-from megatron_dynemb.comm.group import raise_on_all_ranks
 from megatron_dynemb.kernels.step import Update
-from megatron_dynemb.policies import admission, column_wise, eviction, replica_sync
-from megatron_dynemb.table.groups import all_groups
+from megatron_dynemb.policies import admission, column_wise, dirty_keys, eviction, replica_sync
 from megatron_dynemb.table.sharded_table import ShardedTable
-from megatron_dynemb.table.step_state import KeyCounts
 from megatron_dynemb.table.timers import phase
-from megatron_dynemb.train import prefetch
+from megatron_dynemb.train import prefetch, reservation
 
 
 def reserve(tables: Sequence[ShardedTable]) -> None:
@@ -22,23 +19,8 @@ def reserve(tables: Sequence[ShardedTable]) -> None:
     If a rank lacks the memory, all raise, and the step can still be taken later.
     """
     replica_sync.finish(tables)
-    new, stored = kernels.step.count_keys([table.step.owner_grads.view for table in tables])
-    with raise_on_all_ranks("an optimizer step", *all_groups(tables)):
-        for table, new_rows in zip(tables, new, strict=True):
-            _reserve_rows(table, new_rows)
-    for table, counts in zip(tables, map(KeyCounts, new, stored), strict=True):
+    for table, counts in reservation.count_and_reserve(tables).items():
         table.step.mark_reserved(counts)
-
-
-def _reserve_rows(table: ShardedTable, new_rows: int) -> None:
-    table.step.check_nothing_lost()
-    table.step.working_set.join_side_stream()
-    if new_rows:
-        for page in table.shard.weights.movable:  # slots point into it, and growing may replace it
-            table.step.working_set.keep_alive(page)
-        table.shard.reserve(new_rows)
-        if table.admission_counts is not None:
-            table.admission_counts.reserve(new_rows)
 
 
 def apply(tables: Sequence[ShardedTable], hyperparameters: Sequence[Update]) -> None:
@@ -48,9 +30,8 @@ def apply(tables: Sequence[ShardedTable], hyperparameters: Sequence[Update]) -> 
     with phase("update", tables[0]):
         if any(table.step.key_counts is None for table in tables):
             reserve(tables)
-        for table in tables:
-            if (counts := table.step.key_counts) and counts.new:
-                _reserve_rows(table, counts.new)  # an export may have added a field since `reserve`
+        for table in tables:  # an export may have added a field since `reserve`
+            reservation.reserve_rows(table, table.step.reserved_keys.absent)
         try:
             _update_rows(tables, hyperparameters)
         except BaseException as error:  # such as a GPU that refuses scratch memory
@@ -63,30 +44,35 @@ def apply(tables: Sequence[ShardedTable], hyperparameters: Sequence[Update]) -> 
 
 
 def _update_rows(tables: Sequence[ShardedTable], hyperparameters: Sequence[Update]) -> None:
-    eviction.advance_clocks(tables)
-    sizes_before = [len(table.shard) for table in tables]
+    """The host has all the counts that it needs, so nothing here waits for a GPU."""
+    squares = column_wise.mean_row_squares(tables, hyperparameters)
     for table in tables:
-        if table.placement.averaging_group.size > 1:
-            replica_sync.log_dirty_keys(table)
-        admission.admit(table)
-    squares = [*map(column_wise.mean_row_squares, tables, hyperparameters)]
-    kernels.step.update([t.step.owner_grads.view for t in tables], hyperparameters, squares)
-    for table, size in zip(tables, sizes_before, strict=True):
-        eviction.rescore(table, size)
-        assert table.step.key_counts is not None
-        table.key_counters.add(inserts=len(table.shard) - size, hits=table.step.key_counts.stored)
+        eviction.advance_clock(table)
+    dirty_keys.log_step(tables)
+    admission.admit(tables)
+    sets = [table.step.owner_grads.view for table in tables]
+    inserts = [table.step.reserved_keys.inserts for table in tables]
+    kernels.step.update(sets, hyperparameters, inserts, [*map(squares.get, tables)])
+    eviction.rescore(tables)
+    _promote_hot_rows(tables)
+    for table in tables:
+        keys = table.step.reserved_keys
+        table.key_counters.add(inserts=keys.inserts, hits=keys.stored, refusals=keys.refused)
         table.optimizer.count_step()
-        _promote_hot_rows(table)
         table.step.end()
 
 
-def _promote_hot_rows(table: ShardedTable) -> None:
-    if (tiers := table.shard.tiers) is not None:
-        rows, uses = table.step.owner_grads.array("rows"), table.step.owner_grads.array("uses")
-        slots = ((uses != 0) & (rows >= 0)).nonzero()[:, 0]
-        counted = (uses[slots] - 1).clamp_(min=1)
-        moves = tiers.count_and_promote(rows[slots], counted, table.clock.steps)
-        table.key_counters.add(promotions=moves)
+def _promote_hot_rows(tables: Sequence[ShardedTable]) -> None:
+    """It moves rows, so no slot may be read after it."""
+    promotions, counters = [], []
+    for table in tables:
+        if (tiers := table.shard.tiers) is not None:
+            grads, keys = table.step.owner_grads.view, table.step.reserved_keys
+            promotions.append(tiers.next_promotion(grads, keys, table.clock.steps))
+            counts = table.placement.counts_keys
+            counters.append(table.counters.promotions_on(table.device) if counts else None)
+    if promotions:
+        kernels.step.promote(promotions, counters)
 
 
 def skip(tables: Sequence[ShardedTable]) -> None:

@@ -10,7 +10,9 @@ import torch
 
 import megatron_dynemb as de
 from megatron_dynemb import kernels
-from megatron_dynemb.store import pages
+from megatron_dynemb.comm.group import ALONE
+from megatron_dynemb.policies import selection
+from megatron_dynemb.store import NO_SCORE, pages, shard_list
 from tests import workload
 
 CPU = torch.device("cpu")
@@ -158,11 +160,16 @@ def averages(device, dtype=torch.bfloat16):
     """Float rows, rounded to 16 bits as an average of replicas is at two different steps."""
     shard = make_table(37, "SGD", dtype).to(device)._sharded.shard
     rows = torch.randn(len(KEYS), 37, generator=torch.Generator().manual_seed(0))
-    rounded = [(rows * torch.logspace(-8, 1, 37)).to(device) for _ in range(2)]
-    keys = KEYS.to(device)
-    for step, each in enumerate(rounded):
-        kernels.shard.round_averages(shard.view, keys, step, each)
-    return [each.cpu() for each in rounded]
+    keys, rounded = KEYS.to(device), []
+    records = {
+        "keys": keys,
+        "weights": (rows * torch.logspace(-8, 1, 37)).to(device),
+        "scores": keys,
+    }
+    for step in range(2):
+        shard_list.put([shard], [records], [step])
+        rounded.append(shard_list.read([shard], [keys])[1][0]["weights"].cpu())
+    return rounded
 
 
 def many_tables(device, count, dims=(4,), rules=("Adam",)):
@@ -235,3 +242,63 @@ def eviction(device, policy, admission=None, steps=16):
         seen.append([stored, rows, table.scores(stored.to(device)).cpu()])
     stats = table.stats()
     return seen, stats.hits, stats.inserts, stats.evictions
+
+
+def lasting_queue(device, policy, steps=12, rows=6000):
+    """A full table whose queue lasts for many steps, which use its lowest rows or join them.
+
+    Every fifth step uses so many of them that the front of the queue is stale, or it overflows.
+    """
+    generator, seen = torch.Generator().manual_seed(0), []
+    table = make_table(1, "SGD", capacity=rows, eviction=policy)
+    embedding = de.Embedding(table).to(device)
+    optimizer, old = de.EmbeddingOptimizer(embedding), torch.arange(rows)
+    table.write(old.to(device), torch.zeros(rows, 1, device=device), scores=(old // 20).to(device))
+    for step in range(steps):
+        used = torch.randint(900, (700 if step % 5 == 4 else 30,), generator=generator)
+        keys = torch.cat([used[used % 50 != 0], -1 - torch.arange(10) - 10 * step])
+        scores = torch.randint(30, keys.shape, generator=generator) + step
+        given = {} if isinstance(policy, de.LFU) else {"scores": scores.to(device)}
+        embedding(keys.to(device), **given).sum().backward()
+        optimizer.step()
+        seen.append(contents(table)[0])
+    return seen, table.scores(seen[-1].to(device)).cpu()
+
+
+def promotion(device):
+    """Hot keys of the host tier. Returns the keys in the order of their rows."""
+    table = make_table(3, "Adagrad", device_bytes=20 * 24)
+    embedding = de.Embedding(table).to(device)
+    optimizer = de.EmbeddingOptimizer(embedding)
+    for keys in (KEYS, KEYS[30:].repeat_interleave(torch.arange(len(KEYS) - 30) % 7)):
+        embedding(keys.to(device)).sum().backward()
+        optimizer.step()
+    ((keys, rows),) = table.local_rows()
+    assert table.stats().host_rows > 0
+    return keys.cpu(), rows.cpu(), table.stats().promotions
+
+
+def search(device, excess=37):
+    """The search for the lowest rows of several owners, on one rank. Returns the rows that stay."""
+    shard = make_table(1, "SGD", eviction=de.LRU()).to(device)._sharded.shard
+    shard.put({"keys": KEYS, "weights": torch.zeros(len(KEYS), 1), "scores": KEYS % 5 - 2})
+    cut = selection.Cut(shard, [0] * 4, excess, owners=2, horizon=NO_SCORE)
+    selection.erase_lowest(ALONE, [cut])
+    return shard.take(range(len(shard)))["keys"].cpu().sort().values
+
+
+def row_squares(device, dtype=torch.bfloat16):
+    """What a part sends for row-wise Adagrad, and the means if it got that from two parts."""
+    table = de.Table("t", 37, init=de.Constant(value=0.5), storage=de.Storage(dtype=dtype))
+    embedding, generator = de.Embedding(table).to(device), torch.Generator().manual_seed(0)
+    optimizer, n = de.EmbeddingOptimizer(embedding), len(KEYS)
+    table.write(KEYS[:20].to(device), eighths(generator, 20, 37).to(device))
+    embedding(KEYS.to(device)).backward(eighths(generator, n, 37).to(device))
+    sets = [table._sharded.step.owner_grads.view]
+    kernels.step.count_keys(sets, {})
+    update = kernels.step.Update("RowWiseAdagrad", 1, 2.0, 1.0, 0.25, 0.0, 0.0, 0.0, 1)
+    starts, message = torch.tensor([[0, -1, n]]), torch.empty(2 * n, device=device)
+    kernels.step.pack_row_squares(sets, [update], starts, message)
+    (means,) = kernels.step.mean_row_squares(sets, [74], starts, message)
+    optimizer.zero_grad()
+    return message.cpu(), means.cpu()

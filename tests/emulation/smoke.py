@@ -28,6 +28,11 @@ SCENARIOS = {
     "many tables": (scenarios.training_many_tables, [12], {}),
     "full buckets": (scenarios.full_buckets, [], {}),
     "eviction": (scenarios.eviction, [de.LRU()], {}),
+    "queue": (scenarios.lasting_queue, [de.CustomScore()], {"steps": 4}),
+    "admission": (scenarios.eviction, [de.LFU(), de.MinFrequency(2, counters=100)], {"steps": 3}),
+    "search": (scenarios.search, [], {}),
+    "row squares": (scenarios.row_squares, [], {}),
+    "promotion": (scenarios.promotion, [], {}),
 }
 
 

@@ -94,6 +94,21 @@ def test_eviction_through_many_refills(accelerator, policy, admission):
     assert_same_as_on_cpu(scenarios.eviction, accelerator, policy, admission)
 
 
+@pytest.mark.parametrize("policy", [de.LFU(), de.TTL(32), de.CustomScore()], ids=repr)
+def test_eviction_from_a_queue_that_lasts(accelerator, policy):
+    assert_same_as_on_cpu(scenarios.lasting_queue, accelerator, policy)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_squares_of_a_part(accelerator, dtype):
+    assert_same_as_on_cpu(scenarios.row_squares, accelerator, dtype)
+
+
+def test_the_same_rows_change_tiers(accelerator):
+    assert_same_as_on_cpu(scenarios.promotion, accelerator)
+    assert scenarios.promotion(accelerator)[2] > 10
+
+
 def test_inexact_sums_have_the_same_bits_in_every_order_of_threads(accelerator):
     results = []
     for seed in range(3):

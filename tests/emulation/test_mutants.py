@@ -59,10 +59,28 @@ MUTANTS = {
         "bags.cu", "job.terms[t]", "job.terms[sum.num_terms - t]", "row sums", WRONG
     ),
     "a stale entry is evicted": Mutant(
-        "eviction.cu", "*shard.scores.at<int64_t>(row) == entry.score", "true", "eviction", WRONG
+        "shortlist.cu", "*shard.scores.at<int64_t>(row) == entry.score", "true", "queue", WRONG
+    ),
+    "a count of uses that starts again": Mutant(
+        "admission.cu", "static_cast<float>(uses)", "0.0f", "admission", WRONG
+    ),
+    "a single use does not score": Mutant(
+        "scores.cu", "job.set.uses[slot] <= 1", "job.set.uses[slot] <= 2", "eviction", WRONG
+    ),
+    "a hot row stays on the host": Mutant(
+        "tiers.cu", "displaces(-hot.score, cold.score)", "false", "promotion", WRONG
+    ),
+    "an average that is rounded alike in each step": Mutant(
+        "shard_list.cu", "times[t]", "0", "averages", WRONG
+    ),
+    "a search that is off by one": Mutant(
+        "pivots.cu", "totals[at]", "totals[at] + 1", "search", WRONG
+    ),
+    "squares without weight decay": Mutant(
+        "row_squares.cu", "job.u.weight_decay != 0", "false", "row squares", WRONG
     ),
     "a download that does not wait": Mutant(
-        "context.cu", "cudaStreamSynchronize(stream_)", "cudaSuccess", "hot keys", "."
+        "context.cu", "cudaStreamSynchronize(stream_)", "cudaSuccess", "full buckets", "."
     ),
 }
 SWITCH = 'extern "C" { [[gnu::weak, gnu::visibility("default")]] int mutant; }\n'

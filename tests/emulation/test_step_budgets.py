@@ -84,7 +84,7 @@ def test_a_lookup_waits_once_for_three_collectives_and_backward_for_nothing(cost
 
 def test_from_finalize_to_the_end_of_the_update(costs):
     assert {cost["rest"].collectives for cost in costs} == {4}
-    assert {cost["rest"].waits for cost in costs} == {6}
+    assert {cost["rest"].waits for cost in costs} == {4}
 
 
 def test_launches_are_flat_in_ranks_and_tables(costs):

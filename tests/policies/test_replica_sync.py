@@ -159,6 +159,23 @@ def test_admission_counts_the_uses_of_all_replicas(ranks):
     assert ranks(2).run(_counts_add_up) == [[0, 1]] * 2
 
 
+def _many_steps_between_syncs():
+    options = {"eviction": de.LFU(), "sharding": de.Replicated(sync=de.Average(20))}
+    tables = [de.Table(name, 1, **options) for name in "ab"]
+    collection = de.EmbeddingCollection({table.name: de.Embedding(table) for table in tables})
+    optimizer, longest = de.EmbeddingOptimizer(collection), 0
+    for step in range(20):
+        outputs = collection({"a": ids(0, 1 + step % 2), "b": ids(0, 0, 1 + dist.get_rank())})
+        sum(output.sum() for output in outputs.values()).backward()
+        optimizer.step()
+        longest = max(longest, len(tables[0]._sharded.replica.logs))
+    return longest, [table.scores(ids(0, 1, 2)).tolist() for table in tables]
+
+
+def test_a_long_log_of_dirty_keys_is_merged_and_keeps_every_use(ranks):
+    assert ranks(2).run(_many_steps_between_syncs) == [(8, [[40, 20, 20], [80, 20, 20]])] * 2
+
+
 def _small_changes():
     options = {
         "storage": de.Storage(dtype=torch.bfloat16),
