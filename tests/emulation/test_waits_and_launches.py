@@ -15,8 +15,6 @@ from tests.emulation.device import launches, waits
 from tests.emulation.native import DeviceError
 from tests.ranks import Ranks
 
-UPLOAD_BYTES = 4000  # the descriptions of tables travel as the parameters of launches
-
 
 def _phases(listen, tables):
     """What is heard in each phase of the second step."""
@@ -48,11 +46,9 @@ def test_waits_between_ranks_do_not_grow_with_the_tables(emulated_kernels):
     assert [(len(forward), len(backward)) for forward, backward, _ in many] == [(1, 0)] * 2
 
 
-def test_more_tables_add_only_uploads_of_their_descriptions(emulated_kernels):
-    for few, many in zip(_phases(launches, 2), _phases(launches, 30), strict=True):
-        kernels = [sum(each.parameter_bytes < UPLOAD_BYTES for each in log) for log in (few, many)]
-        assert kernels[0] == kernels[1] > 0
-        assert len(many) - len(few) < 30 - 2
+def test_more_tables_add_no_launch(emulated_kernels):
+    few, many = ([*map(len, _phases(emulation.operations, tables))] for tables in (3, 30))
+    assert few == many
 
 
 def test_backward_starts_about_a_thread_for_each_id_and_not_a_warp(emulated_kernels):

@@ -36,8 +36,8 @@ class Phases(NamedTuple):
     """With finalize."""
 
 
-_ALONE = Phases(Control(1, 0, 0), Control(1, 0, 0), Control(1, 0, 0))
-_SHARDED = Phases(Control(1, 3, 0), Control(1, 1, 0), Control(3, 3, 0))
+_ALONE = Phases(Control(1, 0, 24), Control(1, 0, 9), Control(1, 0, 10))
+_SHARDED = Phases(Control(1, 3, 39), Control(1, 1, 11), Control(3, 3, 44))
 
 
 def control(ranks: int, microbatches: int, *, clipped: bool) -> Control:
