@@ -75,17 +75,18 @@ __device__ void add_rows(const Segment& like, Arrivals arrivals, float* grad, bo
 
 __device__ void add_records(const Segment& like, Arrivals arrivals, int64_t slot, Team team) {
   const WorkingSet& set = *like.set;
-  float* grad = set.grads + slot * like.dim;
-  if (like.dtype == Dtype::kFloat32) {
-    add_rows<float>(like, arrivals, grad, set.uses[slot] != 0, team);
-  } else {
-    add_rows<BFloat16>(like, arrivals, grad, set.uses[slot] != 0, team);
-  }
+  const bool touched = set.uses[slot] != 0;
   team.sync();  // all have read `uses`
-  if (team.lane != 0) return;
-  for (int64_t i = arrivals.begin; i < arrivals.end; ++i) {
+  // Before the rows, whose loop then has more registers.
+  for (int64_t i = arrivals.begin; i < arrivals.end && team.lane == 0; ++i) {
     const int64_t score = set.scores ? arrivals[i][GradientRecord::kScore] : kNoScore;
     note_uses(set, slot, set.uses[slot], arrivals[i][GradientRecord::kCountedUses], score);
+  }
+  float* grad = set.grads + slot * like.dim;
+  if (like.dtype == Dtype::kFloat32) {
+    add_rows<float>(like, arrivals, grad, touched, team);
+  } else {
+    add_rows<BFloat16>(like, arrivals, grad, touched, team);
   }
 }
 
