@@ -13,6 +13,7 @@ struct Reading {
   Feature f;
   const void* const* addresses;
   int64_t dim, long_bag;
+  uint32_t stride;  // 64 bits would spill registers
   Dtype dtype;
   float* out;
 
@@ -21,10 +22,13 @@ struct Reading {
         addresses(f.set->addresses),
         dim(f.set->shard->dim),
         long_bag(larger(kLongBag, divide_up(f.num_ids, kMostLongBags))),
+        stride(static_cast<uint32_t>(f.output_stride(dim))),
         dtype(f.set->shard->dtype),
         out(out) {}
 
-  __device__ float* output(int64_t row) const { return out + row * f.output_stride(dim); }
+  __device__ float* output(int64_t row) const {
+    return out + uint64_t{static_cast<uint32_t>(row)} * stride;
+  }
 
   __device__ bool is_long(int64_t bag) const {
     return f.bounds[bag + 1] - f.bounds[bag] > long_bag;
@@ -154,16 +158,23 @@ struct PoolBag {
     if (job.is_long(bag)) return;
     const int32_t begin = job.f.bounds[bag], end = job.f.bounds[bag + 1];
     for_columns<Element>(job.dim, team, [&](auto columns) {
-      if (job.f.pooling == Pooling::kMax) {
-        Maximum<kChunk<Element>> maximum{job, columns};
-        // One row at a time: registers for more would leave room for fewer teams, of sums too.
-        for_rows<Element, 1>(job, begin, end, columns, maximum);
-        maximum.write(bag);
-      } else {
-        Sum<kChunk<Element>> sum{job, columns};
-        for_rows<Element>(job, begin, end, columns, sum);
-        sum.write(bag);
-      }
+      Sum<kChunk<Element>> sum{job, columns};
+      for_rows<Element>(job, begin, end, columns, sum);
+      sum.write(bag);
+    });
+  }
+};
+
+// A kernel of its own, since its registers would leave room for fewer teams of sums.
+template <class Element>
+struct MaxOfBag {
+  __device__ void operator()(const Reading& job, int64_t bag, Team team) const {
+    if (job.is_long(bag)) return;
+    const int32_t begin = job.f.bounds[bag], end = job.f.bounds[bag + 1];
+    for_columns<Element>(job.dim, team, [&](auto columns) {
+      Maximum<kChunk<Element>> maximum{job, columns};
+      for_rows<Element, 1>(job, begin, end, columns, maximum);
+      maximum.write(bag);
     });
   }
 };
@@ -192,13 +203,14 @@ struct PoolLongBag {
 }  // namespace
 
 void pool(const Features& features, const std::vector<float*>& outputs, const Context& on) {
-  TypedBatch<Reading> rows(on), bags(on), long_bags(on);
+  TypedBatch<Reading> rows(on), sums(on), maxima(on), long_bags(on);
   for (size_t i = 0; i < features.size(); ++i) {
     const Reading job(features[i], outputs[i]);
     if (job.f.pooling == Pooling::kNone) {
       rows.add(job, divide_up(job.f.num_ids, kAtOnce), job.dim, job.dtype);
       continue;
     }
+    auto& bags = job.f.pooling == Pooling::kMax ? maxima : sums;
     bags.add(job, job.f.num_bags, job.dim, job.dtype);
     if (job.f.num_ids > job.long_bag) {
       const int64_t warps = divide_up(job.f.num_ids, job.long_bag) * chunks_in(job.dim, job.dtype);
@@ -206,7 +218,8 @@ void pool(const Features& features, const std::vector<float*>& outputs, const Co
     }
   }
   rows.run<CopyRows>();
-  bags.run<PoolBag>();
+  sums.run<PoolBag>();
+  maxima.run<MaxOfBag>();
   long_bags.run<PoolLongBag>();
 }
 
@@ -223,7 +236,7 @@ void weight_gradients(const Features& features, int64_t feature, const float* gr
       using Element = decltype(element);
       for_columns<Element>(job.dim, team, [&](auto columns) {
         const auto row = columns.load(job.row<Element>(i, f.num_ids));
-        const auto upstream = columns.load(grad + bag * f.output_stride(job.dim));
+        const auto upstream = columns.load(grad + bag * job.stride);
 #pragma unroll
         for (int k = 0; k < kChunk<Element>; ++k) product += row.at[k] * upstream.at[k];
       });
