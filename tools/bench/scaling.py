@@ -35,8 +35,9 @@ def count(load: Load, tables: int, *, clipped: bool) -> Counts:
     optimizer = de.EmbeddingOptimizer(model)
     device = torch.get_default_device()
     with torch.device("cpu"):
-        batch = batch_of(load, dist.get_rank())
-    microbatches = [dict.fromkeys(modules, keys.to(device)) for keys in batch]
+        batches = [batch_of(load, dist.get_rank() * tables + i) for i in range(tables)]
+    keys_MTB1 = torch.stack(batches, 1).to(device)
+    microbatches = [dict(zip(modules, keys, strict=True)) for keys in keys_MTB1]
     upstream = [torch.ones(load.bags, 1, load.dim, device=device)] * tables
 
     def step() -> None:
