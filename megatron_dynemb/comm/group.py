@@ -318,6 +318,11 @@ ALONE = Group()
 """The group of a rank that works by itself."""
 
 
+def widest_first(group: Group) -> tuple[int, Any]:
+    """The order in which a lookup, a save and a load open their groups, so that they meet."""
+    return -group.size, group.sort_key
+
+
 class raise_on_all_ranks:
     """Wraps local work. If the block raises on any rank of the groups, it raises on all of them.
 

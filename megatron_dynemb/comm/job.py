@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-from megatron_dynemb.comm.group import ALONE, Group, raise_on_all_ranks
+from megatron_dynemb.comm.group import ALONE, Group, raise_on_all_ranks, widest_first
 from megatron_dynemb.comm.process_groups import made_for_this_rank, timeout_of
 
 T = TypeVar("T")
@@ -49,10 +49,10 @@ def each(label: str, action: Callable[[], T]) -> T:
 def begin(label: str, action: Callable[[], T]) -> T:
     """As `each`, for the first step of an operation that users call, such as saving.
 
-    It shakes hands in the tables' groups first, the widest first as a lookup does. A rank that is
-    still training waits there, so it and this one can tell that they disagree.
+    It shakes hands in the tables' groups first. A rank that is still training waits there, so it
+    and this one can tell that they disagree.
     """
-    for group in sorted(made_for_this_rank(), key=lambda group: (-group.size, group.sort_key)):
+    for group in sorted(made_for_this_rank(), key=widest_first):
         group.handshake(label)
     return each(label, action)
 

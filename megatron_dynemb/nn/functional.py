@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from megatron_dynemb.comm.group import Group, raise_on_all_ranks
+from megatron_dynemb.comm.group import Group, raise_on_all_ranks, widest_first
 from megatron_dynemb.errors import TableError, table_error
 from megatron_dynemb.kernels import HOST
 from megatron_dynemb.nn import concatenation, step_guard
@@ -152,7 +152,7 @@ def _check(
 ) -> tuple[list[Query], list[tuple[Group, list[Query]]]]:
     """Returns the queries, also by shard group. The widest group is first, and hears of errors."""
     groups = {table._sharded.placement.shard_group for table in tables}
-    widest = min(groups, key=_widest_first) if len(groups) > 1 else next(iter(groups))
+    widest = min(groups, key=widest_first) if len(groups) > 1 else next(iter(groups))
     with raise_on_all_ranks(f"lookup of table {tables[0].name!r}", widest, deferred=True):
         _check_not_traced(tables)
         queries = make_queries()
@@ -183,11 +183,7 @@ def _by_shard_group(queries: list[Query]) -> list[tuple[Group, list[Query]]]:
     by_group: dict[Group, list[Query]] = {}
     for query in queries:
         by_group.setdefault(query.table.placement.shard_group, []).append(query)
-    return sorted(by_group.items(), key=lambda pair: _widest_first(pair[0]))
-
-
-def _widest_first(group: Group) -> tuple[int, Any]:
-    return -group.size, group.sort_key
+    return sorted(by_group.items(), key=lambda pair: widest_first(pair[0]))
 
 
 def _differentiable_pool(lookup: AnyLookup) -> Sequence[Tensor]:
