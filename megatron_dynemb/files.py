@@ -233,6 +233,14 @@ def download(source: Url, target: Path) -> None:
     source._call("get_file", source.key, str(target))
 
 
+def stamp_of(path: Location) -> str:
+    """Returns a text that changes whenever the file does."""
+    if isinstance(path, Url):
+        return str(path._call("ukey", path.key))
+    status = path.stat()
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
 def remove_folder(path: Location) -> None:
     """Removes as much of a folder as it can, and raises nothing."""
     if isinstance(path, Path):

@@ -4,17 +4,19 @@ Those modules import torch and Megatron only inside functions, so help and error
 """
 
 import argparse
+import os
 import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from megatron_dynemb.cli import doctor, exporting, importing, inspecting, recommend, train
+from megatron_dynemb.cli import doctor, evaluate, exporting, importing, inspecting, recommend, train
 from megatron_dynemb.cli.failure import CommandError
 from megatron_dynemb.errors import TableError
 
 _COMMANDS = {
     "train": train,
+    "evaluate": evaluate,
     "recommend": recommend,
     "inspect": inspecting,
     "export": exporting,
@@ -47,6 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (CommandError, TableError) as error:
         print(f"dynemb {arguments.command}: error: {error}", file=sys.stderr)
         return error.status if isinstance(error, CommandError) else 1
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         print(f"dynemb {arguments.command}: interrupted", file=sys.stderr)
         return 128 + signal.SIGINT

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 from megatron_dynemb import files
 from megatron_dynemb.cli.failure import CommandError
+from megatron_dynemb.recipes.run.folder import checkpoint_at
 
 _DTYPES = {
     "safetensors": ("float32", "bfloat16", "float16"),
@@ -17,7 +18,9 @@ _MODULE = re.compile(r"\w[\w.-]*")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source", metavar="CHECKPOINT", help="a checkpoint, or a full export; may be a URL"
+        "source",
+        metavar="CHECKPOINT",
+        help="a checkpoint, a full export or a run's folder; may be a URL",
     )
     parser.add_argument("target", metavar="FOLDER", help="where to write; may be a URL")
     parser.add_argument(
@@ -62,7 +65,10 @@ def run(arguments: argparse.Namespace) -> int:
     from megatron_dynemb.checkpoint.exports import export_format
     from megatron_dynemb.checkpoint.stock.reader import open_checkpoint, stock_folder
 
-    checkpoint, target = open_checkpoint(arguments.source), files.locate(arguments.target)
+    checkpoint, target = (
+        open_checkpoint(checkpoint_at(arguments.source)),
+        files.locate(arguments.target),
+    )
     if (export := export_format.Export.within(checkpoint)) and export.base is not None:
         raise CommandError(f"{arguments.source!r} is a delta, which holds only part of its tables")
     if target.resolve() in (checkpoint.path.resolve(), files.locate(arguments.source).resolve()):

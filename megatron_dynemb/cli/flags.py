@@ -2,11 +2,13 @@
 
 import argparse
 import contextlib
-from collections.abc import Iterator
-from dataclasses import fields
+from collections.abc import Collection, Iterator
+from dataclasses import Field, fields
 from typing import Any
 
 from megatron_dynemb.cli.failure import CommandError
+from megatron_dynemb.recipes.hstu.config import HSTUConfig
+from megatron_dynemb.recipes.options import LogConfig
 from megatron_dynemb.recipes.run.settings import RecipeError, Settings, flag_of, rule_of, type_of
 
 _METAVARS = {int: "N", float: "X", str: "NAME"}
@@ -19,23 +21,43 @@ def add_flags(group: Any, defaults: Settings, known: set[str]) -> None:
     description, and the new ones are added to `known`.
     """
     shared = []
-    for option in fields(defaults):
-        rule, kind, default = rule_of(option), type_of(option), getattr(defaults, option.name)
-        shown = {True: "on", False: "off"}[default] if kind is bool else default
+    for option in (option for option in fields(defaults) if rule_of(option).is_flag):
+        default = getattr(defaults, option.name)
+        shown = {True: "on", False: "off"}[default] if type_of(option) is bool else default
         if option.name in known:
-            shared.append(f"{flag_of(option.name)} (default: {shown})")
+            shared.append(flag_of(option.name) + ("" if shown is None else f" (default: {shown})"))
             group.description = f"Also takes {', '.join(shared)}."
-            continue
-        known.add(option.name)
-        how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-        if kind is not bool:
-            how = {"metavar": rule.metavar or "|".join(rule.choices) or _METAVARS[kind]}
-        group.add_argument(
-            flag_of(option.name),
-            default=argparse.SUPPRESS,
-            help=rule.meaning + ("" if shown is None else f" (default: {shown})"),
-            **how,
-        )
+        else:
+            known.add(option.name)
+            _add_flag(group, option, shown)
+
+
+def add_reading_flags(
+    parser: argparse.ArgumentParser, title: str = "how to read the data", but: Collection[str] = ()
+) -> None:
+    group = parser.add_argument_group(title, "By default it is read as the run's log was.")
+    for option in fields(LogConfig):
+        if rule_of(option).reads_files and option.name not in but:
+            _add_flag(group, option, None)
+
+
+def add_list_flags(parser: argparse.ArgumentParser) -> None:
+    for option in fields(HSTUConfig):
+        if option.name in ("top_k", "exclude_seen"):
+            _add_flag(parser, option, "as in the run")
+
+
+def _add_flag(group: Any, option: Field[Any], default: object) -> None:
+    rule, kind = rule_of(option), type_of(option)
+    how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+    if kind is not bool:
+        how = {"metavar": rule.metavar or "|".join(rule.choices) or _METAVARS[kind]}
+    group.add_argument(
+        flag_of(option.name),
+        default=argparse.SUPPRESS,
+        help=rule.meaning + ("" if default is None else f" (default: {default})"),
+        **how,
+    )
 
 
 @contextlib.contextmanager

@@ -5,6 +5,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from megatron_dynemb.recipes.run.folder import checkpoint_at
+
 _SHOWN_VALUES = 6
 
 
@@ -25,7 +27,9 @@ def run(arguments: argparse.Namespace) -> int:
     from megatron_dynemb.checkpoint.stock.reader import open_checkpoint
     from megatron_dynemb.checkpoint.summary import summarize
 
-    summary = summarize(open_checkpoint(arguments.path), arguments.samples, verify=arguments.verify)
+    summary = summarize(
+        open_checkpoint(checkpoint_at(arguments.path)), arguments.samples, verify=arguments.verify
+    )
     print(json.dumps(summary) if arguments.json else "\n".join(_lines(summary)))
     return 0
 

@@ -1,4 +1,20 @@
-"""Recommenders that train through Megatron-Core on sharded tables.
+"""Recommenders that train through Megatron-Core on sharded tables, and classes that serve them.
 
-This file imports nothing, so that the command line can read settings without loading torch.
+Those are imported on first use, so that the command line can read settings without loading torch.
 """
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from megatron_dynemb.recipes.hstu.serving.recommender import Recommendation, Recommender
+
+__all__ = ["Recommendation", "Recommender"]
+_HOMES = dict.fromkeys(__all__, "hstu.serving.recommender")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

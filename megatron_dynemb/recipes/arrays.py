@@ -16,6 +16,14 @@ def owners_of(lengths: Ints) -> Ints:
     return np.repeat(np.arange(len(lengths)), lengths)
 
 
+def find(keys: Ints, some: Ints) -> Ints:
+    """Returns the index of each of `some` among ascending `keys`, or -1 if it is not there."""
+    if not len(keys):
+        return np.full(len(some), -1)
+    places = keys.searchsorted(some).clip(max=len(keys) - 1)
+    return np.where(keys[places] == some, places, -1)
+
+
 def ranges(starts: Ints, lengths: Ints) -> Ints:
     """Concatenates `range(start, start + length)` for each pair."""
     offsets = offsets_of(lengths)

@@ -1,18 +1,18 @@
 """Groups a log into each user's sequence of baskets, and holds out the last for evaluation."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megatron_dynemb.recipes.arrays import Ints, offsets_of
+from megatron_dynemb.recipes.disk_arrays import Spool, partitioned, splitters_of
 
 if TYPE_CHECKING:
     from megatron_dynemb.recipes.logs import Log
 
-_BLOCK_EVENTS = 1 << 16
+_BLOCK_EVENTS = 1 << 16  # what fits the CPU's cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,58 +128,49 @@ class Split:
 def _group(
     users: Ints, baskets: Ints, times: Ints, items: Ints, actions: Ints | None, *, ticks: int
 ) -> Baskets:
-    """Sorts events into baskets, one block of users at a time to bound the temporary memory.
+    """Sorts events into baskets on disk, one block of users at a time.
 
     `times` counts `ticks` per second.
     """
-    # Sized for the worst case. Pages that are never written take no memory.
-    user_keys, user_ends, seconds, basket_ends, kept_items, kept_actions = (
-        np.zeros(len(users) + 1, dtype=np.int64) for _ in range(6)
-    )
-    user = basket = item = 0
-    for events in _blocks_of_users(users):
-        events = events[np.lexsort((times[events], baskets[events], users[events]))]
-        opens = _starts_run(users[events], baskets[events])
-        openers = events[opens]
-        by_time = np.lexsort((times[openers], users[openers]))
-        openers = openers[by_time]
-        numbers = np.argsort(by_time)[np.cumsum(opens) - 1]
-        by_item = np.lexsort((items[events], numbers))
-        events, numbers = events[by_item], numbers[by_item]
-        last = np.roll(_starts_run(numbers, items[events]), -1)
-        events, sizes = events[last], np.bincount(numbers[last])
-        keys, lengths = np.unique(users[openers], return_counts=True)
+    names = [option.name for option in fields(Baskets)][: None if actions is not None else -1]
+    spools = {name: Spool() for name in names}
+    for name in ("user_offsets", "basket_offsets"):
+        spools[name].append([0])
+    columns = [users, baskets, times, items, *([] if actions is None else [actions])]
+    for block in partitioned(users, splitters_of(users, _BLOCK_EVENTS), columns):
+        part = _group_in_memory(*block)
+        part = replace(
+            part,
+            user_offsets=part.user_offsets[1:] + len(spools["seconds"]),
+            seconds=part.seconds // ticks,
+            basket_offsets=part.basket_offsets[1:] + len(spools["items"]),
+        )
+        for name, spool in spools.items():
+            spool.append(getattr(part, name))
+    return Baskets(**{name: spool.finish() for name, spool in spools.items()})
 
-        user_keys[user : user + len(keys)] = keys
-        user_ends[user + 1 : user + 1 + len(keys)] = basket + np.cumsum(lengths)
-        seconds[basket : basket + len(sizes)] = times[openers] // ticks
-        basket_ends[basket + 1 : basket + 1 + len(sizes)] = item + np.cumsum(sizes)
-        kept_items[item : item + len(events)] = items[events]
-        if actions is not None:
-            kept_actions[item : item + len(events)] = actions[events]
-        user, basket, item = user + len(keys), basket + len(sizes), item + len(events)
+
+def _group_in_memory(
+    users: Ints, baskets: Ints, times: Ints, items: Ints, actions: Ints | None = None
+) -> Baskets:
+    events = np.lexsort((times, baskets, users))
+    opens = _starts_run(users[events], baskets[events])
+    openers = events[opens]
+    by_time = np.lexsort((times[openers], users[openers]))
+    openers = openers[by_time]
+    numbers = np.argsort(by_time)[np.cumsum(opens) - 1]
+    by_item = np.lexsort((items[events], numbers))
+    events, numbers = events[by_item], numbers[by_item]
+    last = np.roll(_starts_run(numbers, items[events]), -1)
+    keys, lengths = np.unique(users[openers], return_counts=True)
     return Baskets(
-        user_keys=user_keys[:user],
-        user_offsets=user_ends[: user + 1],
-        seconds=seconds[:basket],
-        basket_offsets=basket_ends[: basket + 1],
-        items=kept_items[:item],
-        actions=None if actions is None else kept_actions[:item],
+        user_keys=keys,
+        user_offsets=offsets_of(lengths),
+        seconds=times[openers],
+        basket_offsets=offsets_of(np.bincount(numbers[last])),
+        items=items[events[last]],
+        actions=None if actions is None else actions[events[last]],
     )
-
-
-def _blocks_of_users(users: Ints) -> Iterator[Ints]:
-    """Yields the event indices of each range of user keys, in blocks that fit the CPU's cache.
-
-    Numpy sorts 16-bit numbers by radix, so the time is linear in the events.
-    """
-    blocks = min(len(users) // _BLOCK_EVENTS + 1, 2**16)
-    if not len(users):
-        return
-    sample = np.sort(np.random.default_rng(0).choice(users, 32 * blocks))
-    block_of = np.searchsorted(sample[32::32], users).astype(np.uint16)
-    ends = np.cumsum(np.bincount(block_of))
-    yield from filter(len, np.split(np.argsort(block_of, kind="stable"), ends))
 
 
 def _starts_run(first: Ints, second: Ints) -> NDArray[np.bool_]:

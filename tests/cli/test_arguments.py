@@ -38,6 +38,7 @@ def launch(monkeypatch, tmp_path):
 
 @pytest.fixture
 def saved(launch):
+    write_log("log.csv", 3, 4, 5)
     config, _, folder, _ = launch("--out saved --data log.csv --preset demo --dim 8 --epochs 2")
     with folder.held():
         folder.write_config(config)
@@ -49,7 +50,7 @@ def saved(launch):
     [
         ("", "required: command"),
         ("trian", "invalid choice"),
-        ("recommend run", "--user --all is required"),
+        ("recommend run", "--user --all --history --histories is required"),
         ("train --steps 0", "--steps: expected a whole number from 1"),
         ("train --steps 1.5", "got '1.5'"),
         ("train --step 5", "unrecognized arguments: --step"),
@@ -68,7 +69,7 @@ def saved(launch):
         ("train --validate --holdout none", "--validate is for tuning"),
         ("train --prior", "needs a --prior-weight, or --patience"),
         ("train --prior-weight 1", "--prior-weight needs --prior"),
-        ("train --model dlrm --patience 5", "takes neither --patience nor --holdout none"),
+        ("train --model dlrm --patience 5", "takes neither --patience, --holdout none"),
         ("train --device cuda", "finds no GPU"),
         ("train --ranks -2", "--ranks: expected a whole number from 1"),
         ("train --ranks 9 --microbatches 8", "more than --batch-size 64"),
@@ -96,11 +97,14 @@ def test_the_default_is_the_demo_on_two_ranks(launch):
 
 
 def test_flags_change_a_preset(launch):
+    write_log("ml", 3, 4, 5)
     flags = "--preset movielens --data ml --steps 7 --bf16 --no-exclude-seen --temperature 0.1"
     config, job, *_ = launch(f"{flags} --microbatches 8")
     preset, data = PRESETS["movielens"], str(Path("ml").absolute())
     assert config.training == replace(preset.training, steps=7, epochs=None, bf16=True)
-    assert config.recipe == replace(preset.recipe, data=data, exclude_seen=False, temperature=0.1)
+    assert config.recipe == replace(
+        preset.recipe, data=data, exclude_seen=False, temperature=0.1, merge_categories=True
+    )
     assert job == JobConfig(device="cpu", microbatches=8)
 
 
@@ -183,7 +187,7 @@ def test_a_run_keeps_the_settings_that_were_chosen_for_it(launch, out):
     config, job, folder, _ = launch(f"--data log.csv --dim 8 {out}")
     with folder.held():
         folder.write_config(config)
-    assert json.loads(folder.config.read_text())["version"] == 2
+    assert json.loads(folder.config.read_text())["version"] == 3
     write_log("log.csv", 20, 30, 7)
     assert launch(f"--dim 8 --data log.csv {out}")[:3] == (config, job, folder)
     assert launch("--data log.csv --dim 16")[2] != folder
@@ -213,6 +217,7 @@ def test_users_who_never_train_decide_neither_window_nor_batch(launch):
 @pytest.mark.parametrize("out", ["", "--out run"])
 def test_a_command_of_the_first_release_finds_its_run(launch, out):
     """That release took the demo's settings, and named the folder by a hash of them all."""
+    write_log("log.csv", 3, 4, 5)
     settings = {
         part: {name: value for name, value in asdict(each).items() if name in RELEASED_SETTINGS}
         for part, each in vars(PRESETS["demo"]).items()
@@ -238,7 +243,7 @@ def test_a_run_resumes_with_its_own_settings(launch, saved):
 @pytest.mark.parametrize(
     ("entries", "message"),
     [
-        ({"version": 3}, "has version 3, and this release reads up to 2"),
+        ({"version": 4}, "has version 4, and this release reads up to 3"),
         ({"format": None}, "was not written by dynemb train"),
         ({"model": "bert"}, "is a run of --model bert"),
         ({"recipe": {"dim": "8"}}, "is damaged: --dim: expected a whole number"),

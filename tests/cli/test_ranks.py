@@ -15,7 +15,7 @@ import os, signal, sys, time
 from megatron_dynemb.cli import main, train
 from megatron_dynemb.errors import TableError
 
-def rank_main(*settings, reasons):
+def rank_main(*settings, **options):
     import torch.distributed as dist
     if sys.argv[1] == "stubborn":
         signal.signal(signal.SIGTERM, lambda *_: os.write(1, b"asked to stop\\n"))

@@ -166,7 +166,7 @@ def test_splitting_the_mlps_is_refused(kind, tmp_path, capsys):
     assert "keeps its small MLPs whole" in capsys.readouterr().err
 
 
-def _load_shop(paths, config):
+def _load_shop(paths, config, cache):
     return DiscountRecipe(*purchases.read(*paths), config.recipe, config.training)
 
 
@@ -223,5 +223,5 @@ def test_it_trains_in_bf16_and_without_recent_sales(run):
 def test_the_complete_journey_splits_as_the_manual_says():
     preset = PRESETS["demo"]
     recipe = dataclasses.replace(preset.recipe, recent_sales=False)
-    description = load_recipe(dataclasses.replace(preset, recipe=recipe)).description
+    description = load_recipe(dataclasses.replace(preset, recipe=recipe), None).description
     assert "1,355,001 purchases to train on, in 144,086 baskets; 50.6%" in description

@@ -15,6 +15,12 @@ def breaks(released, today):
     def by_position(parameters):
         return [each for each in parameters if each.startswith(("positional", "var_positional"))]
 
+    def as_released(parameter):
+        """A default that is a dataclass may have gained fields at its end."""
+        grown = (e for e in released if e[-1] == ")" and parameter.startswith(f"{e[:-1]}, "))
+        return next(grown, parameter)
+
+    today = [*map(as_released, today)]
     problems = [f"lost {each}" for each in released if each not in today]
     added = [each for each in today if each not in released]
     problems += [f"needs {each}" for each in added if "=" not in each and each[:4] != "var_"]

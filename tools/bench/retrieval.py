@@ -20,7 +20,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from megatron_dynemb.recipes import complete_journey
-from megatron_dynemb.recipes.hstu.evaluation.evaluator import MODEL, WITHOUT_PRIOR
+from megatron_dynemb.recipes.hstu.evaluation.comparison import MODEL, WITHOUT_PRIOR
 from tools.bench.traffic_model import print_table
 
 COLUMNS = ["user_id", "item_id", "timestamp"]

@@ -49,12 +49,17 @@ def export(
     handle.finish_earlier(only_at=place)
     with Call("an export", [*shares]):
         label = f"exporting to {str(place)!r} (since={since!r}, dtype={dtype})"
-        return _write(label, place, since, shares)
+        return write(label, place, since, shares, export_format.new_token())
 
 
-def _write(
-    label: str, place: Location, since: str | None, shares: Mapping[ShardedTable, "_Share"]
+def write(
+    label: str,
+    place: Location,
+    since: str | None,
+    shares: Mapping[ShardedTable, "Share"],
+    token: str,
 ) -> str:
+    """Returns rank 0's `token`, which the export gets."""
     mine, numbers = saving.assign_tables(label, [*shares])
     if not numbers:
         raise TableError("de.export got a model that has no de.Table on any rank")
@@ -63,31 +68,34 @@ def _write(
         job.each(label, lambda: [table.shard.track_changes() for table in shares])
         requests = job.each(label, lambda: [r for t in mine for r in shares[t].requests()])
 
-        def write() -> dict[str, tuple[StoredTable, int]]:
+        def write_rows() -> dict[str, tuple[StoredTable, int]]:
             sections = saving.write_sections(data, numbers, requests)
             return {table.name: shares[table].describe(sections[table], data) for table in mine}
 
-        written = job.gather(label, write)
-        token = job.first(label, lambda: _commit(data, since, written))
+        written = job.gather(label, write_rows)
+        token = job.first(label, lambda: _commit(data, token, since, written))
     for share in shares.values():
         share.remember(token)
     return token
 
 
-def _prepare(model: Model, since: Any, dtype: Any) -> dict[ShardedTable, "_Share"]:
+def _prepare(model: Model, since: Any, dtype: Any) -> dict[ShardedTable, "Share"]:
     if not isinstance(since, str | None):
         raise TableError(f"since takes a token that de.export returned, not {since!r}")
     if dtype not in (None, *ROW_TYPES):
         raise TableError(f"an export's dtype is one of {[*ROW_TYPES]}, not {dtype!r}")
-    return {table: _Share(table, since, dtype) for table in states_of(model)}
+    return {table: Share(table, since, dtype) for table in states_of(model)}
 
 
 def _commit(
-    data: Location, base: str | None, ranks: Sequence[Mapping[str, tuple[StoredTable, int]]]
+    data: Location,
+    token: str,
+    base: str | None,
+    ranks: Sequence[Mapping[str, tuple[StoredTable, int]]],
 ) -> str:
     shares = saving.by_name(ranks)
     export = Export(
-        token=export_format.new_token(),
+        token=token,
         base=base,
         tables={name: saving.join_shares([s for s, _ in each]) for name, each in shares.items()},
         table_rows={name: sum(rows for _, rows in each) for name, each in shares.items()},
@@ -96,7 +104,7 @@ def _commit(
     return export.token
 
 
-class _Share:
+class Share:
     """This rank's part in the export of one table."""
 
     def __init__(self, table: ShardedTable, since: str | None, dtype: torch.dtype | None) -> None:

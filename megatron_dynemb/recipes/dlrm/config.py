@@ -23,6 +23,11 @@ class DlrmConfig(RecipeConfig):
     recent_sales: bool = setting(True, "use how often the product sold in the days before")
     held_out_days: int = setting(28, "the length of the test split, and of the validation split")
 
+    def check_training(self, training: TrainConfig) -> None:
+        if training.patience or training.holdout == "none" or training.init_from:
+            flags = "--patience, --holdout none, --split-at nor --init-from"
+            raise RecipeError(f"without --data, --model dlrm takes neither {flags}")
+
     def check(self, job: JobConfig) -> None:
         if job.model_parallel_size > 1:
             raise RecipeError(

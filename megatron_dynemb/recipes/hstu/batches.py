@@ -20,6 +20,7 @@ from megatron_dynemb.recipes.hstu.buckets import Padding, buckets_of
 from megatron_dynemb.recipes.hstu.microbatch import Histories, Ranking, Targets
 from megatron_dynemb.recipes.hstu.tokens import Tokens
 from megatron_dynemb.recipes.logs import Catalog
+from megatron_dynemb.recipes.prefixes import Prefixes
 
 # In one microbatch. Each reads the whole table, and without gradients it may be large.
 _RANKED_BASKETS, _RANKED_USERS = 8192, 1024
@@ -41,9 +42,13 @@ NO_PRIOR = Prior(
 
 @dataclass(frozen=True, kw_only=True)
 class Collator:
-    baskets: Baskets
+    history: Prefixes
     catalog: Catalog
     tokens: Tokens
+
+    @property
+    def baskets(self) -> Baskets:
+        return self.history.baskets
 
     def for_training(
         self, users: Ints, starts: Ints, lengths: Ints, *, mask_seen: bool = False
@@ -76,7 +81,7 @@ class Collator:
         weights: Sequence[float] = (0.0,),
     ) -> tuple[Histories, Ranking]:
         """Collates each user's latest `max_length` baskets. Each of `weights` gets its own list."""
-        wholes = self.baskets.user_offsets[users + 1] - self.baskets.user_offsets[users]
+        wholes = self.history.lengths[users]
         lengths = wholes.clip(max=max_length)
         window = _Window(self.baskets, users, wholes - lengths, lengths, prior=prior)
         bonus_WU = np.zeros((len(weights), len(window.own_U)), dtype=np.float32)
@@ -84,7 +89,8 @@ class Collator:
         excluded = window.own
         if exclude_seen:
             bonus_WU[:, window.own_E] = -np.inf
-            histories, items = _events_of(self.baskets, users)
+            events = self.history.events(users)
+            histories, items = events.owners, self.baskets.items[events.places]
             both = np.r_[histories, owners_of(window.own_sizes_B)], np.r_[items, window.own_U]
             excluded = _jagged(*_distinct(*both)[:2])
         own_BM, is_real_BM = padded_ranges(offsets_of(window.own_sizes_B)[:-1], window.own_sizes_B)
@@ -186,12 +192,6 @@ def cuts_for_ranking(lengths_B: Ints, max_length: int, multiple: int = 1) -> Int
     ends_B = np.cumsum(lengths_B.clip(max=max_length).clip(min=_RANKED_BASKETS // _RANKED_USERS))
     count = math.ceil(ends_B[-1] / _RANKED_BASKETS / multiple) * multiple
     return np.searchsorted(ends_B, ends_B[-1] * np.arange(1, count) / count)
-
-
-def _events_of(baskets: Baskets, users: Ints) -> tuple[Ints, Ints]:
-    """Returns all purchases of these users: each one's index into `users`, and its item."""
-    starts, ends = (baskets.basket_offsets[baskets.user_offsets[u]] for u in (users, users + 1))
-    return owners_of(ends - starts), baskets.items[ranges(starts, ends - starts)]
 
 
 def _distinct(histories: Ints, items: Ints) -> tuple[Ints, Ints, Ints]:

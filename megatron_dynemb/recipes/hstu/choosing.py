@@ -10,10 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from megatron_dynemb.recipes.arrays import owners_of
-from megatron_dynemb.recipes.baskets import Baskets
+from megatron_dynemb.recipes.disk_arrays import transformed
 from megatron_dynemb.recipes.hstu.config import HSTUConfig
-from megatron_dynemb.recipes.hstu.data import Data
+from megatron_dynemb.recipes.hstu.evaluation import prior
+from megatron_dynemb.recipes.hstu.preparing import Prepared, prepare
+from megatron_dynemb.recipes.prefixes import Prefixes
+from megatron_dynemb.recipes.run.cache import Cache
+from megatron_dynemb.recipes.run.folder import RunFolder
 from megatron_dynemb.recipes.run.settings import RunConfig, flag_of
 
 _RARE_REPEATS = 0.01
@@ -23,6 +26,7 @@ _EVENTS_IN_A_STEP, _SMALLEST_BATCH = 2000, 64
 _FEWEST_VALIDATION_USERS = 200
 _PATIENCE_PASSES, _MOST_PASSES = 3, 30  # over all events
 _SHORTEST_PASS, _LOWEST_LIMIT, _WARM_UP = 40, 2000, 25  # in steps
+_UPDATE_EPOCHS, _UPDATE_LR_SCALE = 2.0, 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,19 +44,19 @@ class Facts:
     """Of those users, or of all if there are none. Others add little to training."""
 
     @classmethod
-    def of(cls, baskets: Baskets) -> "Facts":
-        items, codes = np.unique(baskets.items, return_inverse=True)
-        users = owners_of(np.diff(baskets.basket_offsets[baskets.user_offsets]))
-        lengths = np.diff(baskets.user_offsets)
-        is_long = lengths >= 4
+    def of(cls, prepared: Prepared) -> "Facts":
+        baskets, history = prepared.data.baskets, Prefixes.whole(prepared.data.baskets)
+        items = np.count_nonzero(history.item_counts(prepared.data.catalog.items.keys))
+        events = np.diff(transformed(baskets.basket_offsets.take, baskets.user_offsets))
+        is_long = history.lengths >= 4
         counts = is_long | ~is_long.any()
         return cls(
-            events=int(counts[users].sum()),
-            events_per_item=len(codes) / len(items),
-            basket_size=len(codes) / baskets.num_baskets,
-            repeats=1 - len(np.unique(users * len(items) + codes)) / len(codes),
+            events=int(events[counts].sum()),
+            events_per_item=len(baskets.items) / int(items),
+            basket_size=len(baskets.items) / baskets.num_baskets,
+            repeats=prepared.repeats,
             validated=int(is_long.sum()),
-            lengths=lengths[counts],
+            lengths=history.lengths[counts],
         )
 
 
@@ -70,18 +74,27 @@ class _Choices:
             self.lines.append(f"  {reason}:\n    {flags}")
 
 
-def choose(start: RunConfig, given: Mapping[str, Any]) -> tuple[RunConfig, str]:
+def choose(start: RunConfig, given: Mapping[str, Any], cache: Cache) -> tuple[RunConfig, str]:
     """Reads the log. Returns the settings, and a text that says what was chosen and why.
 
     Args:
         start: Has the settings that the user has `given`, and those that no rule decides.
     """
     assert isinstance(start.recipe, HSTUConfig)
-    facts, choices = Facts.of(Data.read(start.recipe)[0].baskets), _Choices(given)
+    facts, choices = Facts.of(prepare(start.recipe, start.training, cache)), _Choices(given)
     _choose_model(facts, choices)
+    if start.recipe.evicts_by_time:
+        choices.add("Tables that evict by time keep no counts", negatives_by="uniform")
     _choose_training(facts, choices)
     config = start.with_chosen({n: v for n, v in choices.values.items() if n not in given})
     return config, "\n".join(["Settings from the data, which any flag overrides:", *choices.lines])
+
+
+def for_update(earlier: RunConfig, folder: RunFolder) -> dict[str, Any]:
+    """Returns the settings in which an update differs from the run that it goes on from."""
+    assert isinstance(earlier.recipe, HSTUConfig)
+    weight = prior.exported_weight(folder.export) if earlier.recipe.prior else None
+    return {"prior_weight": weight, "epochs": _UPDATE_EPOCHS, "lr_scale": _UPDATE_LR_SCALE}
 
 
 def _choose_model(facts: Facts, choices: _Choices) -> None:

@@ -1,59 +1,57 @@
-"""Loads the baskets and the catalog from a log, or from the export of a run."""
+"""Every user's baskets and the catalog, and their files in an export and in a cache."""
 
-import io
 import zipfile
 from dataclasses import dataclass
-
-import numpy as np
+from pathlib import Path
 
 from megatron_dynemb.files import Location, replacing
-from megatron_dynemb.recipes import complete_journey
+from megatron_dynemb.recipes import disk_arrays
 from megatron_dynemb.recipes.baskets import Baskets
 from megatron_dynemb.recipes.hstu.config import HSTUConfig
 from megatron_dynemb.recipes.hstu.tokens import Tokens
-from megatron_dynemb.recipes.logs import Catalog, Columns, Log, LogError, read_log
+from megatron_dynemb.recipes.logs import Catalog, LogError
+from megatron_dynemb.recipes.run.folder import read_json, write_json
 from megatron_dynemb.recipes.run.recipe import fingerprint_of
 from megatron_dynemb.recipes.run.settings import RecipeError
 
-_BASKETS, _CATALOG = "baskets.npz", "catalog.parquet"
+_BASKETS, _CATALOG, _ABOUT = "baskets.npz", "catalog.parquet", "log.json"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Data:
     baskets: Baskets
     catalog: Catalog
-
-    @classmethod
-    def read(cls, config: HSTUConfig) -> tuple["Data", str]:
-        """Returns the data and a summary, in which the user can see a wrongly guessed column."""
-        try:
-            log = complete_journey.load() if config.data is None else _read_log(config.data, config)
-        except LogError as error:
-            raise RecipeError(str(error)) from None
-        data = cls(baskets=Baskets.from_log(log), catalog=log.catalog)
-        columns = ", ".join(f"{role} = {name}" for role, name in log.columns.items())
-        return data, (
-            f"{config.data or complete_journey.NAME}: {len(log):,} events of "
-            f"{len(log.catalog.items.keys):,} items, in {data.baskets.num_baskets:,} baskets of "
-            f"{data.baskets.num_users:,} users"
-            + (f"; {log.dropped:,} rows left out" if log.dropped else "")
-            + f"\nColumns: {columns}"
-        )
+    has_times: bool = True
+    """Without times, the seconds are the events' places in the log."""
 
     @classmethod
     def from_export(cls, folder: Location) -> "Data":
         try:
-            with np.load(io.BytesIO((folder / _BASKETS).read_bytes())) as arrays:
-                return cls(baskets=Baskets(**arrays), catalog=Catalog.load(folder / _CATALOG))
+            with (folder / _BASKETS).open("rb") as file:
+                baskets = Baskets(**disk_arrays.load_npz(file))
+            catalog = Catalog.load(folder / _CATALOG)
         except LogError as error:
             raise RecipeError(str(error)) from None
         except (OSError, EOFError, TypeError, ValueError, zipfile.BadZipFile) as error:
             raise RecipeError(f"cannot read {str(folder / _BASKETS)!r}: {error}") from None
+        return cls(baskets=baskets, catalog=catalog, has_times=_has_times(folder))
 
     def export(self, folder: Location) -> None:
         self.catalog.save(folder / _CATALOG)
-        with replacing(folder / _BASKETS) as draft, draft.open("wb") as file:
-            np.savez(file, **{k: v for k, v in vars(self.baskets).items() if v is not None})
+        with replacing(folder / _BASKETS) as draft:
+            disk_arrays.save_npz(draft, vars(self.baskets))
+        self._write_about(folder)
+
+    @classmethod
+    def mapped(cls, folder: Path) -> "Data":
+        baskets = Baskets(**disk_arrays.map_folder(folder))
+        catalog = Catalog.mapped(folder / "catalog.arrow")
+        return cls(baskets=baskets, catalog=catalog, has_times=_has_times(folder))
+
+    def save_for_mapping(self, folder: Path) -> None:
+        disk_arrays.save_folder(folder, vars(self.baskets))
+        self.catalog.save_for_mapping(folder / "catalog.arrow")
+        self._write_about(folder)
 
     def fingerprint(self) -> str:
         arrays = [each for each in vars(self.baskets).values() if each is not None]
@@ -66,19 +64,10 @@ class Data:
             categories=config.categories and len(self.catalog.categories.keys) > 0,
         )
 
+    def _write_about(self, folder: Location) -> None:
+        write_json(folder / _ABOUT, {"version": 1, "has_times": self.has_times})
 
-def _read_log(path: str, config: HSTUConfig) -> Log:
-    columns = Columns(
-        user=config.user_column,
-        item=config.item_column,
-        time=config.time_column,
-        basket=config.basket_column,
-        action=config.action_column if config.actions else "",
-        category=config.category_column if config.categories else "",
-        name=config.name_column,
-        date_order=config.date_order,
-        time_unit=config.time_unit,
-        same_time_is_basket=config.task == "next-basket",
-        drop_missing=config.drop_missing,
-    )
-    return read_log(path, columns, items=config.items)
+
+def _has_times(folder: Location) -> bool:
+    """The first release read only logs with times, and did not write this file."""
+    return not (folder / _ABOUT).exists() or read_json(folder / _ABOUT, version=1)["has_times"]

@@ -109,6 +109,11 @@ class Head(nn.Module):
         if config.repeat_head:
             self.repeat = RepeatHead(dim=config.dim, max_length=config.max_length)
 
+    def queries(self, x: Tensor) -> Tensor:
+        if self.query is None:
+            return x.float()
+        return dropout(self.query(normalize(x)), self.config.dropout * self.training).float()
+
     def losses(
         self,
         x_SD: Tensor,
@@ -135,7 +140,8 @@ class Head(nn.Module):
             own_parts.append(log_sum_exp(own_RLU.masked_fill(is_out_RLU, MASKED)))
         rest_S = self._negatives_part(scaled_SD, histories, negatives, rows["negatives"])
         totals_S = torch.logaddexp(histories.by_basket.unpad(own_parts), rest_S)
-        return totals_S.index_add(0, targets.baskets_E, -targets.weights_E * torch.cat(chosen))
+        losses_S = totals_S.index_add(0, targets.baskets_E, -targets.weights_E * torch.cat(chosen))
+        return losses_S if targets.learning is None else losses_S.index_select(0, targets.learning)
 
     def best(
         self, x_SD: Tensor, histories: Histories, ranking: Ranking, own_rows: Tensor
@@ -147,7 +153,9 @@ class Head(nn.Module):
         k, weights = ranking.k, ranking.bonus_BWM.shape[1]
         query_BD, _, own_logits = self._predict(x_SD, histories, own_rows, ranking.last_B)
         # The table knows neither the repeat head nor the prior, so own items are ranked here.
-        keys_BK, logits_BK = self.softmax.topk(query_BD, k, exclude=ranking.excluded)
+        keys_BK, logits_BK = (ranking.search or self.softmax.topk)(
+            query_BD, k, exclude=ranking.excluded
+        )
         own_U = histories.by_own_item.unpad([each[:, 0] for each in own_logits])
         own_BWM = own_U[ranking.own_BM][:, None] + ranking.bonus_BWM
         keys, by_key = torch.cat([keys_BK, histories.own.values[ranking.own_BM]], 1).sort()
@@ -176,10 +184,7 @@ class Head(nn.Module):
     ) -> tuple[Tensor, Tensor, Iterator[Tensor]]:
         """Returns the queries, the scaled queries, and each bucket's own logits RQU."""
         by_query, x = _queries(histories, x_SD, last_B)
-        if self.query is None:
-            query = x.float()
-        else:
-            query = dropout(self.query(normalize(x)), self.config.dropout * self.training).float()
+        query = self.queries(x)
         scaled = self.softmax.scale_queries(query)
         own = histories.by_own_item.pad(self.softmax.scale_rows(own_rows))
         pairs = zip(by_query.pad(scaled), own, strict=True)

@@ -7,6 +7,7 @@ Shapes: B histories, S baskets of all of them, U own items of all of them, E pur
 of one history, W weights of the prior, M own items of the history that has most.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -64,6 +65,10 @@ class Targets:
     """They add up to 1 for each basket."""
     until_U: Tensor
     """An own item is in the softmax of the baskets before this one of its history."""
+    learning: Tensor | None = None
+    """Indices into S of the baskets whose losses count, if not all do."""
+    scores: dict[str, Tensor] | None = None
+    """For tables that evict by time: the latest second in the data of each id, by feature."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +84,8 @@ class Ranking:
     """Indices into U."""
     bonus_BWM: Tensor
     """Is added to own logits, for each weight of the prior. -inf is padding, or a seen item."""
+    search: Callable[..., de.TopK] | None = None
+    """Stands in for the softmax head's `topk`."""
 
 
 @dataclass(frozen=True)

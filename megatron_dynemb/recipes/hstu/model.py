@@ -12,7 +12,7 @@ import megatron_dynemb as de
 from megatron_dynemb.recipes.hstu.config import HSTUConfig
 from megatron_dynemb.recipes.hstu.encoder import Gaps, HSTUBlock, NoTensorParallel, dropout
 from megatron_dynemb.recipes.hstu.head import Head
-from megatron_dynemb.recipes.hstu.microbatch import Histories, Microbatch, Ranking
+from megatron_dynemb.recipes.hstu.microbatch import Histories, Microbatch, Ranking, Targets
 from megatron_dynemb.recipes.hstu.tokens import Tokens
 from megatron_dynemb.recipes.run.recipe import Place
 from megatron_dynemb.recipes.run.settings import TrainConfig
@@ -48,16 +48,16 @@ class Retriever(nn.Module):
             if index * place.stages // config.blocks == place.stage:
                 self.blocks[str(index)] = block
 
-        def table(name: str, **options: Any) -> de.Table:
+        def table(name: str) -> de.Table:
             rule = de.Adam(
                 lr=config.table_lr,
                 betas=(0.9, training.adam_beta2),
                 weight_decay=config.table_weight_decay,
             )
+            options = config.table_options(of_ids=name in ("items", "users"))
             return de.Table(name, config.dim, seed=training.seed, optimizer=rule, **options)
 
-        # It has no capacity and evicts nothing. LFU keeps the counts that negatives are drawn by.
-        items = table("items", eviction=de.LFU())
+        items = table("items")
         head = Head(config, items)
         modules: dict[str, de.Embedding | de.EmbeddingBag] = {}
         if place.is_first_stage:
@@ -93,10 +93,7 @@ class Retriever(nn.Module):
         else:
             rows = self.lookup(prefetched)
         x_TD = self._embed(histories, rows) if received is None else received[:, 0]
-        padding = histories.order.padding
-        buckets = [*map(Gaps.between, padding.pad(histories.order.seconds_T))]
-        for block in self.blocks.values():
-            x_TD = block(x_TD, padding, buckets)
+        x_TD = self._encode(x_TD, histories)
         if not self.place.is_last_stage:
             return x_TD[:, None].clone()  # Megatron needs a 3-D tensor that is not a view.
         x_SD = x_TD.index_select(0, histories.order.outputs_S)
@@ -104,6 +101,14 @@ class Retriever(nn.Module):
             return self.head.best(x_SD, histories, task, rows["own"])
         assert negatives is not None
         return self.head.losses(x_SD, histories, task, negatives, rows)
+
+    def queries(self, histories: Histories, last_B: Tensor) -> Tensor:
+        """Returns the scaled query after each history. The model must be whole."""
+        assert self.lookup is not None
+        x_TD = self._encode(self._embed(histories, self.lookup(histories.features)), histories)
+        return self.head.softmax.scale_queries(
+            self.head.queries(x_TD[histories.order.outputs_S[last_B]])
+        )
 
     def prefetch(self, microbatch: Microbatch, *, next_step: bool) -> de.PrefetchHandle:
         assert self.lookup is not None
@@ -117,7 +122,17 @@ class Retriever(nn.Module):
             features["negatives"] = negatives.keys
         features = {name: ids for name, ids in features.items() if name in (self.lookup or ())}
         # Every input item is also in "own", so LFU counts it once for each history that has it.
-        return {"features": features, "count": {name: name not in _UNCOUNTED for name in features}}
+        count = {name: name not in _UNCOUNTED for name in features}
+        scores = microbatch.task.scores if isinstance(microbatch.task, Targets) else None
+        scores = scores and {name: each for name, each in scores.items() if name in features}
+        return {"features": features, "count": count, "scores": scores or None}
+
+    def _encode(self, x_TD: Tensor, histories: Histories) -> Tensor:
+        padding = histories.order.padding
+        buckets = [*map(Gaps.between, padding.pad(histories.order.seconds_T))]
+        for block in self.blocks.values():
+            x_TD = block(x_TD, padding, buckets)
+        return x_TD
 
     def _embed(self, histories: Histories, rows: dict[str, Tensor]) -> Tensor:
         baskets_SD = rows["items"] + rows["categories"] if "categories" in rows else rows["items"]

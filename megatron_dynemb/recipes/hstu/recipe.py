@@ -5,72 +5,82 @@ from dataclasses import replace
 from typing import Self
 
 import numpy as np
+import torch
 
 from megatron_dynemb.files import Location
 from megatron_dynemb.layers.negatives import Negatives
-from megatron_dynemb.recipes.baskets import Baskets, Split
+from megatron_dynemb.recipes import log_flags
+from megatron_dynemb.recipes.arrays import Ints, ranges
 from megatron_dynemb.recipes.hstu.batches import Collator
 from megatron_dynemb.recipes.hstu.config import HSTUConfig
-from megatron_dynemb.recipes.hstu.data import Data
 from megatron_dynemb.recipes.hstu.evaluation import prior
+from megatron_dynemb.recipes.hstu.evaluation.comparison import MOST_USERS
 from megatron_dynemb.recipes.hstu.evaluation.evaluator import Evaluator
 from megatron_dynemb.recipes.hstu.evaluation.metrics import measure
-from megatron_dynemb.recipes.hstu.microbatch import Microbatch
+from megatron_dynemb.recipes.hstu.microbatch import Histories, Microbatch, Targets
 from megatron_dynemb.recipes.hstu.model import Retriever
+from megatron_dynemb.recipes.hstu.preparing import prepare
+from megatron_dynemb.recipes.prefixes import Prefixes
+from megatron_dynemb.recipes.run.cache import Cache
 from megatron_dynemb.recipes.run.recipe import Evaluation, Place, Predict, examples_of_step
 from megatron_dynemb.recipes.run.settings import RecipeError, TrainConfig
 
 _VALIDATION_K, _VALIDATION_USERS = 10, 25_000
-
-
-def held_out(training: TrainConfig) -> int:
-    """How many of each user's last baskets training does not see."""
-    return (training.holdout == "last") + (training.validate or training.patience is not None)
+_WHY_THE_LOSS_RISES = "The loss rises as the table fills: its softmax is over the items met so far."
 
 
 class Retrieval:
-    """An example is a user with two baskets or more, besides those that are held out."""
+    """An example is a user with a basket to learn: one that is neither their first nor held out.
+
+    A run that goes on from another learns, and holds out, only what that one has not learned.
+    """
 
     criterion = f"ndcg@{_VALIDATION_K}"
-    why_the_loss_rises: str | None = (
-        "The loss rises as the table fills: its softmax is over the items met so far."
-    )
 
-    def __init__(self, config: HSTUConfig, training: TrainConfig) -> None:
+    def __init__(
+        self, config: HSTUConfig, training: TrainConfig, cache: Cache | None = None
+    ) -> None:
         self.config, self.training = config, training
-        self._data, self.description = Data.read(config)
-        self.fingerprint = self._data.fingerprint()
+        prepared = prepare(config, training, cache or Cache())
+        self._data, self._known = prepared.data, prepared.learned.clip(min=1)
+        log_flags.check_times(config, training, has_times=self._data.has_times)
+        self.description, self.fingerprint = prepared.description, prepared.fingerprint
+        self._cache = prepared.cache
+        self.why_the_loss_rises = None if training.init_from else _WHY_THE_LOSS_RISES
         self._unit = "basket" if config.task == "next-basket" else "event"
         self._prior_weight = config.prior_weight or 0.0
-        history, splits = self._data.baskets, []
-        for _ in range(held_out(training)):
-            splits.append(history.hold_out_last())
-            history = splits[-1].history
-        self._train_on(history)
-        if splits:
-            self._evaluator = self._evaluator_of(splits[-1 if training.validate else 0])
+        histories = [Prefixes.whole(self._data.baskets)]
+        for _ in range(training.held_out):
+            histories.append(histories[-1].without_last(self._known))
+        self._train_on(histories[-1])
+        if training.held_out:
+            tested = histories[-2:] if training.validate else histories[:2]
+            self._evaluator = self._evaluator_of(*tested, at_most=MOST_USERS)
         if training.patience is not None:
-            self._validator = self._evaluator_of(splits[-1], at_most=_VALIDATION_USERS)
+            self._validator = self._evaluator_of(*histories[-2:], at_most=_VALIDATION_USERS)
 
-    def _train_on(self, history: Baskets) -> None:
+    def _train_on(self, history: Prefixes) -> None:
         catalog, tokens = self._data.catalog, self._data.tokens(self.config)
-        self._collator = Collator(baskets=history, catalog=catalog, tokens=tokens)
-        self._lengths = np.diff(history.user_offsets)
-        self._trainable_users = np.flatnonzero(self._lengths > 1)
+        self._collator = Collator(history=history, catalog=catalog, tokens=tokens)
+        self._lengths = history.lengths
+        self._trainable_users = np.flatnonzero(self._lengths > self._known)
         self.examples = len(self._trainable_users)
+        if not self.examples and self.training.init_from:
+            raise RecipeError(
+                f"no new {self._unit} that is left to train on follows an earlier one"
+            )
         if not self.examples:
-            needed = 2 + held_out(self.training)
+            needed = 2 + self.training.held_out
             problem = f"no user has {needed} {self._unit}s, so there is nothing to train on"
             advice = ". Events of one time are one basket, unless you pass --task leave-one-out"
             raise RecipeError(problem + (advice if self.config.task == "next-basket" else ""))
+        if self.config.evicts_by_time:
+            self._item_times = history.item_times(catalog.items.keys)
 
-    def _evaluator_of(self, split: Split, at_most: int | None = None) -> Evaluator:
-        split = split.without_seen() if self.config.exclude_seen else split
-        if not len(split.users):
-            raise RecipeError("with --exclude-seen nothing is left to predict: no last item is new")
-        kept = np.sort(np.random.default_rng(0).permutation(len(split.users))[:at_most])
-        split = replace(split, users=split.users[kept], targets=[split.targets[i] for i in kept])
-        return Evaluator(split, self._collator, self.config)
+    def _evaluator_of(self, longer: Prefixes, history: Prefixes, *, at_most: int) -> Evaluator:
+        users = np.flatnonzero(longer.lengths > history.lengths)
+        collator = replace(self._collator, history=history)
+        return Evaluator(collator, users, at_most, self.config, self._cache)
 
     def build(self, place: Place) -> Retriever:
         arguments = self.config, self.training, self._collator.tokens, place
@@ -92,7 +102,10 @@ class Retrieval:
         users = self._trainable_users[drawn]
         users = users[np.argsort(self._lengths[users], kind="stable")]
         rng = np.random.default_rng([seed, step, 1])
-        starts = rng.integers((self._lengths[users] - config.max_length).clip(min=1))
+        # A window has something to learn, if possible after half a window of context.
+        latest = (self._lengths[users] - 1 - config.max_length).clip(min=0)
+        earliest = (self._known[users] - 1 - config.max_length // 2).clip(0, latest)
+        starts = rng.integers(earliest, latest + 1)
         lengths = (self._lengths[users] - 1).clip(max=config.max_length)
         if place.is_last_stage:
             keys, log_weights_BN = self._negatives(model, int(rng.integers(2**63)))
@@ -100,12 +113,27 @@ class Retrieval:
         for share in place.share_by(lengths):
             windows = users[share], starts[share], lengths[share]
             histories, targets = self._collator.for_training(*windows, mask_seen=config.mask_seen)
+            targets = self._completed(targets, histories, *windows)
             negatives = None
             if place.is_last_stage:
                 its = keys if config.shared_negatives else keys[share]
                 negatives = Negatives(its, log_weights_BN[share]).without(histories.has(its))
             microbatches.append(Microbatch(histories, targets, negatives))
         return microbatches
+
+    def _completed(
+        self, targets: Targets, histories: Histories, users: Ints, starts: Ints, lengths: Ints
+    ) -> Targets:
+        """Adds what an update leaves out, and the times that eviction goes by."""
+        if self.training.init_from:
+            is_new_S = ranges(starts + 1, lengths) >= np.repeat(self._known[users], lengths)
+            targets = replace(targets, learning=torch.from_numpy(np.flatnonzero(is_new_S)))
+        if self.config.evicts_by_time:
+            items = self._data.catalog.items.rows(histories.own.values.numpy())
+            history = self._collator.history
+            times = {"own": self._item_times[items], "users": history.last_seconds(users)}
+            targets = replace(targets, scores={n: torch.from_numpy(t) for n, t in times.items()})
+        return targets
 
     def _negatives(self, model: Retriever, seed: int) -> Negatives:
         """There are none before the first step, whose softmax has the own items alone."""
@@ -121,13 +149,13 @@ class Retrieval:
     def validate(self, predict: Predict, place: Place) -> dict[str, float]:
         """Scores the model without the prior."""
         [lists] = self._validator.recommend(predict, place, _VALIDATION_K)
-        return measure(lists, self._validator.split.targets, _VALIDATION_K)
+        return measure(lists, self._validator.targets, _VALIDATION_K)
 
     def calibrate(self, predict: Predict, place: Place) -> None:
         """Finds the prior's weight, unless it is given."""
         if self.config.prior and self.config.prior_weight is None:
             answers = self._validator.recommend(predict, place, _VALIDATION_K, prior.WEIGHTS)
-            targets = self._validator.split.targets
+            targets = self._validator.targets
             scores = [measure(lists, targets, _VALIDATION_K)[self.criterion] for lists in answers]
             self._prior_weight = prior.WEIGHTS[int(np.argmax(scores))]
 
@@ -135,16 +163,18 @@ class Retrieval:
         measured = (
             f"Ranking all {'unseen ' if self.config.exclude_seen else ''}items for the "
             f"{'second-last' if self.training.validate else 'last'} {self._unit} of "
-            f"{len(self._evaluator.split.users):,} users"
+            f"{len(self._evaluator.users):,} users{', a sample' * self._evaluator.is_sample}"
         )
         return self._evaluator.evaluate(predict, place, measured, self._prior_weight)
 
     def on_all_data(self) -> Self:
         whole = copy.copy(self)
-        whole._train_on(self._data.baskets)
+        whole._train_on(Prefixes.whole(self._data.baskets))
         return whole
 
     def export(self, folder: Location) -> None:
         self._data.export(folder)
         if self.config.prior:
-            prior.export_weight(self._prior_weight, folder)
+            history, keys = Prefixes.whole(self._data.baskets), self._data.catalog.items.keys
+            counts = prior.cached(history, keys, self._cache) if self._prior_weight else None
+            prior.export(self._prior_weight, counts, folder)

@@ -38,6 +38,10 @@ def text_of(cells: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_in(text, pa.array(MISSING)), "", text).fill_null("")
 
 
+def is_list(cells: pa.Array) -> bool:
+    return isinstance(cells.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
 def full_match(text: pa.Array, pattern: str) -> pa.BooleanArray:
     return pc.match_substring_regex(text, f"^(?:{pattern})$")
 

@@ -8,6 +8,7 @@ from megatron_dynemb.recipes.logs.errors import LogError, excerpt
 
 DATE_ORDERS = ("dmy", "mdy", "ymd")
 TIME_UNITS = ("days", "s", "ms", "us", "ns")
+SHAPES = ("events", "histories")
 EVENT_ROLES = ("user", "item", "time")
 ITEM_ROLES = ("category", "name")
 
@@ -24,12 +25,14 @@ _USUAL_NAMES = {
         "businessid gameid newsid",
         "sku skuid asin isbn stockcode productcode itemcode",
         "item product movie article song track book video",
+        "parentasin itemids productids items products",
     ),
     "time": (
         "timestamp ts datetime eventtime eventtimestamp transactiontimestamp unixtime "
         "unixtimestamp unixreviewtime timestampms tsms timems epoch",
         "time",
         "date eventdate orderdate purchasedate transactiondate invoicedate createdat tdat",
+        "timestamps",
     ),
     "action": ("action actiontype eventtype behaviortype behavior", "event", "rating"),
     "category": (
@@ -39,13 +42,17 @@ _USUAL_NAMES = {
     ),
     "name": ("itemname productname itemtitle producttitle movietitle", "title", "name"),
 }
+_LABEL_NAME = re.compile(
+    "(is|has|was)?(label|target|click(ed)?|liked?|buy|bought|purchased?|conver(ted|sion))"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Columns:
     """How to read a log. A column is a name, or a position counted from 1.
 
-    A column left at None is found by its usual names. "" turns an optional column off.
+    A column left at None is found by its usual names. "" turns an optional column off. With no
+    time, the events are in the order of the files.
     """
 
     user: str | int | None = None
@@ -59,9 +66,14 @@ class Columns:
     time_unit: str | None = None  # one of TIME_UNITS, for times that are numbers
     same_time_is_basket: bool = True  # False: each event stands alone, and ties keep file order
     drop_missing: bool = False  # leave out rows with no user, item, time or basket
+    label: str | int | None = None  # only the rows that it calls positive are events
+    positive: str | None = None  # of the label, or else the action: "buy,cart" or ">=4"
+    shape: str | None = None  # one of SHAPES: what a line of a text file holds
+    merge_categories: bool = True  # those that differ only in letter case
 
     def __post_init__(self) -> None:
-        for option, allowed in (("date_order", DATE_ORDERS), ("time_unit", TIME_UNITS)):
+        choices = {"date_order": DATE_ORDERS, "time_unit": TIME_UNITS, "shape": SHAPES}
+        for option, allowed in choices.items():
             if (value := getattr(self, option)) not in (None, *allowed):
                 raise LogError(f"{option} must be one of {', '.join(allowed)}, found {value!r}")
         if self.basket not in (None, "") and not self.same_time_is_basket:
@@ -74,7 +86,7 @@ class Columns:
             column = getattr(self, role)
             if isinstance(column, str) and column.isdecimal():
                 column = int(column)
-            if column != "" or role in EVENT_ROLES:
+            if column != "" or role in ("user", "item"):
                 wanted[role] = column
         return wanted
 
@@ -85,6 +97,11 @@ class ColumnRequest:
 
     wanted: dict[str, str | int | None]
     required: tuple[str, ...]
+    shape: str | None = None
+
+    @property
+    def is_for_events(self) -> bool:
+        return "user" in self.required
 
     def match(self, header: Sequence[str]) -> dict[str, int]:
         """Returns the index of each role's column, or raises `LogError`."""
@@ -92,13 +109,17 @@ class ColumnRequest:
         for role in self.wanted:
             if self.wanted[role] is None:
                 found |= self._match_usual_names(role, header, taken=set(found.values()))
+        # A column that is not understood could be the time.
+        others = (name for at, name in enumerate(header) if at not in found.values())
+        has_no_times = self.wanted.get("time") is None and all(map(is_label_name, others))
         for role in self.required:
-            if role not in found:
+            if role not in found and not (role == "time" and has_no_times):
                 given = self.wanted[role]
                 problem = f"{role} column" if given is None else f"column {given!r} for the {role}"
                 raise LogError(
                     f"found no {problem} among {_listed(header)}. "
                     f"Give the {role} column's name, or its position from 1"
+                    + (", or say that there are no times" if role == "time" else "")
                 )
         # A column called "time" beside one called "date" may hold only the time of day.
         names = [normalize_name(name) for name in header]
@@ -141,6 +162,14 @@ class ColumnRequest:
 def normalize_name(name: str) -> str:
     """Lowercases a column's name, and drops spaces, punctuation and RecBole's type suffix."""
     return re.sub(r":(token|float)(_seq)?$|[\W_]", "", name.strip().casefold())
+
+
+def is_usual_name(role: str, name: str) -> bool:
+    return any(normalize_name(name) in group.split() for group in _USUAL_NAMES[role])
+
+
+def is_label_name(name: str) -> bool:
+    return _LABEL_NAME.fullmatch(normalize_name(name)) is not None
 
 
 def _at_most_one(role: str, indices: list[int], header: Sequence[str]) -> dict[str, int]:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from megatron_dynemb.recipes.arrays import Ints
+from megatron_dynemb.recipes.disk_arrays import Spool, transformed
 from megatron_dynemb.recipes.logs.cells import first_where
 from megatron_dynemb.recipes.logs.columns import DATE_ORDERS
 from megatron_dynemb.recipes.logs.errors import BadValue, excerpt
@@ -52,12 +53,15 @@ class DateColumn:
 
     def __init__(self, order: str | None) -> None:
         self._order = order
-        # Each batch's microseconds. If it comes with indices into `_days`, those are only times of
-        # day, and `finish` adds the days once it knows the date order.
-        self._batches: list[tuple[Ints, np.ndarray | None]] = []
+        # Where an index into `_days` is not -1, the microseconds are only the time of day.
+        # `finish` adds the day once it knows the date order.
+        self._micros, self._day_numbers = Spool(), Spool(np.int32)
         self._days: list[tuple[Day, str]] = []  # each with the first cell that has it
         self._number_of_day: dict[str, int] = {}
         self._example_of: dict[str, str] = {}  # a time with a "zone", and a "local" one
+
+    def __len__(self) -> int:
+        return len(self._micros)
 
     def add(self, cells: pa.Array) -> None:
         """Adds text or timestamps."""
@@ -65,11 +69,14 @@ class DateColumn:
         with contextlib.suppress(pa.ArrowInvalid):
             is_text = pa.types.is_string(cells.type)
             stamps = cells.cast(pa.timestamp("us"), safe=is_text)
-            self._batches.append((stamps.cast(pa.int64()).to_numpy(), None))
+            self._micros.append(stamps.cast(pa.int64()).to_numpy())
+            self._day_numbers.append(np.full(len(cells), -1))
             if is_text:
                 self._example_of.setdefault("local", cells[0].as_py())
             return
-        self._batches.append(self._parse(cells))
+        micros, numbers = self._parse(cells)
+        self._micros.append(micros)
+        self._day_numbers.append(numbers)
 
     def finish(self) -> Ints:
         """Returns microseconds since 1970, or raises `BadValue` if the column is ambiguous."""
@@ -77,12 +84,9 @@ class DateColumn:
             problem = f"has no time zone, unlike {excerpt(self._example_of['zone'])}. Give all one"
             raise BadValue("time", self._example_of["local"], problem)
         order = self._infer_order()
-        midnights = np.array([day.days[order] * DAY for day, _ in self._days])
-        batches, self._batches = self._batches, []
-        for micros, numbers in batches:
-            if numbers is not None:
-                micros += midnights[numbers]
-        return np.concatenate([micros for micros, _ in batches])
+        midnights = np.array([*(day.days[order] * DAY for day, _ in self._days), 0])
+        parts = self._micros.finish(), self._day_numbers.finish()
+        return transformed(lambda micros, numbers: micros + midnights[numbers], *parts)
 
     def _parse(self, text: pa.Array) -> tuple[Ints, np.ndarray]:
         """Returns each cell's time of day in UTC, and the index of its day."""

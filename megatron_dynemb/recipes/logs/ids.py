@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from megatron_dynemb.ops.hashing import hash_keys
 from megatron_dynemb.recipes.arrays import Ints
+from megatron_dynemb.recipes.disk_arrays import Spool
 from megatron_dynemb.recipes.logs.catalog import IdMap
 from megatron_dynemb.recipes.logs.cells import (
     SCIENTIFIC,
@@ -29,14 +30,14 @@ _ROUNDED = "was saved as a floating-point number, which loses digits. Export the
 
 
 class TextColumn:
-    """Collects a column with dictionary encoding: 4 bytes a row, and each distinct text once.
+    """Collects a column with dictionary encoding: a code on disk for each row, and each text once.
 
     Arrow alone would keep a dictionary for each batch, which for users is most of the text.
     """
 
     def __init__(self) -> None:
         self._distinct = pa.array([], pa.large_string())
-        self._codes: list[Codes] = []
+        self._codes = Spool(np.int32)
         self._pending: list[pa.Array] = []
         self._pending_rows = 0
 
@@ -51,22 +52,21 @@ class TextColumn:
         # Codes follow first appearance, so the known texts keep theirs.
         encoded = pa.chunked_array([self._distinct, *self._pending]).dictionary_encode()
         codes = np.concatenate([chunk.indices.to_numpy() for chunk in encoded.chunks])
-        self._codes.append(codes[len(self._distinct) :].copy())
+        self._codes.append(codes[len(self._distinct) :])
         self._distinct = encoded.chunks[-1].dictionary
         self._pending, self._pending_rows = [], 0
 
     def finish(self) -> tuple[pa.Array, Codes]:
-        """Returns the distinct texts and each row's index into them, and empties the column."""
+        """Returns the distinct texts and each row's index into them."""
         if self._pending_rows:
             self._merge()
-        codes, self._codes = self._codes, []
-        return self._distinct, np.concatenate([np.zeros(0, dtype=np.int32), *codes])
+        return self._distinct, self._codes.finish()
 
 
 def keys_of(role: str, distinct: pa.Array) -> tuple[Ints, IdMap]:
     """Returns each text's key, and the map from keys to ids. Refuses two ids with one key."""
     if role == "action":
-        ids = _normalize_actions(distinct)
+        ids = pa.array(map(normalize_action, _iter_strings(distinct)), distinct.type)
     else:
         dotted = full_match(distinct, r"-?[0-9]+[.,]0*[1-9][0-9]*").true_count > 0
         ids = _restore_integers(role, distinct, dotted_names=dotted)
@@ -83,14 +83,13 @@ def keys_of(role: str, distinct: pa.Array) -> tuple[Ints, IdMap]:
     return keys, known
 
 
-def basket_keys(text: pa.Array) -> Ints:
-    """Returns the keys of one batch of basket ids.
+def batch_keys(role: str, text: pa.Array) -> Ints:
+    """Returns the keys of one batch of ids that are not kept, so collisions go unnoticed.
 
-    The ids are not kept, since there are nearly as many as events. Nothing prints them, and a
-    collision would matter only among the baskets of one user.
+    That suits baskets: there are nearly as many as events, and nothing prints them.
     """
     encoded = text.dictionary_encode()
-    ids = _restore_integers("basket", encoded.dictionary, dotted_names=False)
+    ids = _restore_integers(role, encoded.dictionary, dotted_names=False)
     return hash_keys(_iter_strings(ids)).numpy()[encoded.indices.to_numpy()]
 
 
@@ -118,11 +117,7 @@ def _restore_integers(role: str, ids: pa.Array, *, dotted_names: bool) -> pa.Arr
     return pc.replace_with_mask(ids, floats, pa.array(spelled, ids.type)) if spelled else ids
 
 
-def _normalize_actions(actions: pa.Array) -> pa.Array:
+def normalize_action(text: str) -> str:
     """Gives equal actions the same text: Buy becomes buy, and 4,50 becomes 4.5."""
-    words = (unicodedata.normalize("NFKC", text).casefold() for text in _iter_strings(actions))
-    spelled = [
-        f"{Decimal(word.replace(',', '.')).normalize():f}" if _RATING.fullmatch(word) else word
-        for word in words
-    ]
-    return pa.array(spelled, actions.type)
+    word = unicodedata.normalize("NFKC", text).casefold()
+    return f"{Decimal(word.replace(',', '.')).normalize():f}" if _RATING.fullmatch(word) else word

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from megatron_dynemb.recipes.arrays import Ints
+from megatron_dynemb.recipes.disk_arrays import Spool
 from megatron_dynemb.recipes.logs.cells import text_of
 from megatron_dynemb.recipes.logs.columns import EVENT_ROLES, Columns
 from megatron_dynemb.recipes.logs.errors import BadValue, LogError, excerpt
-from megatron_dynemb.recipes.logs.files import File, errors_with_path
-from megatron_dynemb.recipes.logs.ids import TextColumn, basket_keys
+from megatron_dynemb.recipes.logs.formats.files import File, errors_with_path
+from megatron_dynemb.recipes.logs.ids import TextColumn, batch_keys
+from megatron_dynemb.recipes.logs.labels import Positives
 from megatron_dynemb.recipes.logs.times import TimeColumn, with_dates
 
 
@@ -19,19 +20,22 @@ class Scan:
     """The constructor reads the files. A file that lacks an optional role adds empty cells."""
 
     def __init__(self, files: list[File], columns: Columns) -> None:
-        self.rows = self.dropped = 0
+        self.rows = self.dropped = self.negatives = 0
         self.names = {
             role: _column_name(file, role) for file in reversed(files) for role in file.roles
         }
         self.names.pop("date", None)
-        self.text = {role: TextColumn() for role in self.names if role not in ("time", "basket")}
-        self.baskets: list[Ints] = []
+        self.text = {r: TextColumn() for r in self.names if r not in ("time", "basket", "label")}
+        self.baskets = Spool()
+        self.judged = "label" if "label" in self.names else "action" if columns.positive else None
+        """The role that says which rows are events."""
+        self.positives = self.judged and Positives(self.judged, columns.positive)
         self.times = TimeColumn(columns)
         self._files, self._drop_missing = files, columns.drop_missing
         for file in files:
             with self.errors_with_location([file]), errors_with_path(file.path):
                 for batch in _batches(file):
-                    self._add(self._handle_missing(batch))
+                    self._add(self._handle_missing(self._without_negatives(batch)))
 
     @contextlib.contextmanager
     def errors_with_location(self, files: list[File] | None = None) -> Iterator[None]:
@@ -49,6 +53,13 @@ class Scan:
                 file, where = files[0], str(files[0].path)
             column = _column_name(file, bad.role)
             raise LogError(f"{where}, column {column!r}: {value} {bad.problem}") from None
+
+    def _without_negatives(self, batch: dict[str, pa.Array]) -> dict[str, pa.Array]:
+        if not self.judged or not self.positives:
+            return batch
+        is_positive = self.positives.of(batch[self.judged])
+        self.negatives += int((~is_positive).sum())
+        return {role: cells.filter(is_positive) for role, cells in batch.items()}
 
     def _handle_missing(self, batch: dict[str, pa.Array]) -> dict[str, pa.Array]:
         for role in (*EVENT_ROLES, "basket"):
@@ -72,7 +83,7 @@ class Scan:
         if "time" in batch:
             self.times.add(batch["time"])
         if "basket" in batch:
-            self.baskets.append(basket_keys(batch["basket"]))
+            self.baskets.append(batch_keys("basket", batch["basket"]))
         for role, column in self.text.items():
             column.add(batch[role] if role in batch else pa.repeat("", rows))
 

@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from megatron_dynemb.recipes.arrays import Ints
+from megatron_dynemb.recipes.disk_arrays import Spool, blocks
 from megatron_dynemb.recipes.logs.cells import (
     SCIENTIFIC,
     expand_scientific,
@@ -38,7 +39,7 @@ class TimeColumn:
     def __init__(self, columns: Columns) -> None:
         self._numbers = _NumberColumn(columns.time_unit)
         self._dates = DateColumn(columns.date_order)
-        self._is_number: list[np.ndarray] = []
+        self._is_number = Spool(bool)
 
     def add(self, cells: pa.Array) -> None:
         """Adds text, numbers or timestamps. None may be missing."""
@@ -55,15 +56,18 @@ class TimeColumn:
 
     def finish(self, *, beside_dates: bool) -> Ints:
         """Returns every row's time. `beside_dates` means that the log also has a date column."""
-        is_number, self._is_number = np.concatenate(self._is_number), []
-        if is_number.all():
+        if not self._dates:
             return self._numbers.finish(beside_dates=beside_dates)
-        if not is_number.any():
+        if not self._numbers:
             return self._dates.finish()
-        micros = np.empty(len(is_number), dtype=np.int64)
-        micros[is_number] = self._numbers.finish(beside_dates=True)
-        micros[~is_number] = self._dates.finish()
-        return micros
+        numbers, dates = self._numbers.finish(beside_dates=True), self._dates.finish()
+        times = Spool()
+        for (is_number,) in blocks(self._is_number.finish()):
+            micros, count = np.empty(len(is_number), dtype=np.int64), is_number.sum()
+            micros[is_number], numbers = np.split(numbers, [count])
+            micros[~is_number], dates = np.split(dates, [len(micros) - count])
+            times.append(micros)
+        return times.finish()
 
 
 def with_dates(times: pa.Array, dates: pa.Array) -> pa.Array:
@@ -81,8 +85,11 @@ class _NumberColumn:
     def __init__(self, unit: str | None) -> None:
         self._unit = unit
         self._example_of_size: dict[int, str] = {}
-        self._as_unix_times: list[Ints] = []
-        self._as_dates: list[Ints] | None = None if unit else []  # None once that is ruled out
+        self._as_unix_times = Spool()
+        self._as_dates = None if unit else Spool()  # None once that is ruled out
+
+    def __len__(self) -> int:
+        return len(self._as_unix_times)
 
     def add(self, cells: pa.Array) -> None:
         whole, fraction = _whole_and_fraction(cells)
@@ -105,9 +112,7 @@ class _NumberColumn:
     def finish(self, *, beside_dates: bool) -> Ints:
         if not self._as_dates and not self._unit:
             self._check_one_unit(beside_dates=beside_dates)
-        batches = self._as_dates or self._as_unix_times
-        self._as_dates, self._as_unix_times = None, []
-        return np.concatenate(batches)
+        return (self._as_dates or self._as_unix_times).finish()
 
     def _check_one_unit(self, *, beside_dates: bool) -> None:
         examples = self._example_of_size

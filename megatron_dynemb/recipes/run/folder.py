@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from megatron_dynemb.files import UNFINISHED, Location, replacing
+from megatron_dynemb.files import UNFINISHED, Location, locate, replacing
 from megatron_dynemb.recipes.run import ownership
 from megatron_dynemb.recipes.run.settings import (
     RecipeConfig,
@@ -21,7 +21,7 @@ from megatron_dynemb.recipes.run.settings import (
     rule_of,
 )
 
-_FORMAT, VERSION = "megatron-dynemb run", 2
+_FORMAT, VERSION = "megatron-dynemb run", 3
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,28 @@ class RunFolder:
         return self.path / "export"
 
     @property
+    def tables(self) -> Location:
+        return self.export / "tables"
+
+    @property
+    def delta(self) -> Location:
+        """What has changed in the tables since the run that this one goes on from."""
+        return self.export / "delta"
+
+    @property
+    def dense(self) -> Location:
+        """The export's last file, so a run that has it is finished."""
+        return self.export / "dense.pt"
+
+    @property
+    def rehearsal(self) -> "RunFolder":
+        return RunFolder(self.path / "rehearsal")
+
+    @property
+    def prepared(self) -> Location:
+        return self.path / "prepared"
+
+    @property
     def resume(self) -> str:
         """The shell command that resumes the run."""
         return f"dynemb train --resume {shlex.quote(str(self))}"
@@ -95,6 +117,13 @@ class RunFolder:
         except (KeyError, TypeError, RecipeError) as error:
             raise RecipeError(f"{str(self.config)!r} is damaged: {error}") from None
 
+    def read_finished(self, models: Mapping[str, type[RecipeConfig]]) -> RunConfig:
+        """Does what `read_config` does, and raises unless the run has its export."""
+        config = self.read_config(models)
+        if not self._has(self.dense):
+            raise RecipeError(f"{str(self)!r} has no export yet: finish it with `{self.resume}`")
+        return config
+
     def check_compatible(self, config: RunConfig) -> None:
         """Raises unless the folder is new, empty, or holds a run that `config` can resume."""
         if not self.has_config():
@@ -104,7 +133,7 @@ class RunFolder:
                 return
             except OSError as error:
                 raise self._unwritable(error) from None
-            if set(names) - {self.config.name + UNFINISHED}:
+            if set(names) - {self.config.name + UNFINISHED, self.prepared.name}:
                 raise RecipeError(f"{str(self)!r} has files and is not a run: name another folder")
             return
         saved = self.read_config({config.recipe.model: type(config.recipe)})
@@ -142,8 +171,11 @@ class RunFolder:
             yield
 
     def has_config(self) -> bool:
+        return self._has(self.config)
+
+    def _has(self, file: Location) -> bool:
         try:
-            return self.config.is_file()
+            return file.is_file()
         except OSError as error:
             raise RecipeError(f"cannot read {str(self)!r}: {error.strerror}") from None
 
@@ -151,15 +183,25 @@ class RunFolder:
         return RecipeError(f"cannot write in {str(self)!r}: {error.strerror}")
 
 
+def checkpoint_at(path: str) -> str | Location:
+    """Returns the latest checkpoint if `path` is the folder of a run, and else `path`."""
+    folder = RunFolder(locate(path))
+    if not folder.has_config() or read_json(folder.config).get("format") != _FORMAT:
+        return path
+    for checkpoint in (folder.checkpoint, folder.rehearsal.checkpoint):
+        if (checkpoint / "checkpoint.json").exists():
+            return checkpoint
+    raise RecipeError(f"{path!r} has no checkpoint yet: go on with `{folder.resume}`")
+
+
 def _oldest_version_for(config: RunConfig) -> int:
     """A setting that a version lacks has its default there."""
-    if config.chosen:
-        return 2
-    return max(
+    needed = (
         rule_of(option).since if getattr(settings, option.name) != option.default else 1
         for settings in (config.recipe, config.training)
         for option in fields(settings)
     )
+    return max(*needed, 2 if config.chosen else 1)
 
 
 def _entries(config: RunConfig, *, version: int) -> dict[str, Any]:
@@ -172,13 +214,15 @@ def _entries(config: RunConfig, *, version: int) -> dict[str, Any]:
     return entries | ({"chosen": config.chosen} if version > 1 else {})
 
 
-def read_json(path: Location) -> dict[str, Any]:
+def read_json(path: Location, *, version: int | None = None) -> dict[str, Any]:
     try:
         entries = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise RecipeError(f"cannot read {str(path)!r}: {error}") from None
     if not isinstance(entries, dict):
         raise RecipeError(f"{str(path)!r} is damaged: it holds no JSON object")
+    if version is not None and entries.get("version") != version:
+        raise RecipeError(f"{str(path)!r} is damaged, or a newer release wrote it")
     return entries
 
 

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import math
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from dataclasses import replace
 from typing import Any
 
@@ -16,10 +17,12 @@ from megatron_dynemb.recipes.run.early_stopping import EarlyStopping
 from megatron_dynemb.recipes.run.folder import RunFolder
 from megatron_dynemb.recipes.run.ownership import Claim
 from megatron_dynemb.recipes.run.recipe import Recipe
-from megatron_dynemb.recipes.run.report import print_rank_0
+from megatron_dynemb.recipes.run.reports.printing import print_rank_0
 from megatron_dynemb.recipes.run.session import Schedule, Session, saved_step
 from megatron_dynemb.recipes.run.settings import JobConfig, RecipeError, RunConfig, TrainConfig
 from megatron_dynemb.recipes.run.trainer import Trainer
+
+_SECONDS_BETWEEN_POLLS = 10
 
 
 def run(
@@ -43,7 +46,7 @@ def run(
     print_rank_0(f"{recipe.description}\n{reasons}".rstrip())
     # To train on all data, a first training with a validation split finds how long that should be.
     rehearses = training.holdout == "none" and training.patience is not None
-    first_folder = RunFolder(folder.path / "rehearsal") if rehearses else folder
+    first_folder = folder.rehearsal if rehearses else folder
     with contextlib.ExitStack() as stack:
         claim = Claim(folder.path)
         ranks.first("opening the run's folder", lambda: stack.enter_context(folder.held()))
@@ -114,16 +117,30 @@ def _as_many_epochs(
 
 
 def _export(trainer: Trainer, folder: RunFolder) -> None:
-    dense = trainer.export(folder.export / "tables")
+    dense = trainer.export(folder)
 
     def write_the_rest() -> None:
         trainer.recipe.export(folder.export)
         # Last, so that an export with this file is whole.
-        with replacing(folder.export / "dense.pt") as draft:
+        with replacing(folder.dense) as draft:
             torch.save(dense, draft)
 
-    ranks.first("exporting", write_the_rest)
+    _on_rank_0_at_length("exporting", write_the_rest)
+    if trainer.earlier and not ranks.first("exporting", folder.delta.exists):
+        print_rank_0("There is no delta: the new table options changed the earlier run's rows.")
     print_rank_0(f"\nMetrics, curves, checkpoint and export are in {folder}")
+
+
+def _on_rank_0_at_length(label: str, action: Callable[[], None]) -> None:
+    """Does what `ranks.first` does, for work that may outlast a collective's timeout."""
+
+    def has_ended() -> bool:
+        return bool(futures.wait([work], _SECONDS_BETWEEN_POLLS).done) and work.result() is None
+
+    with futures.ThreadPoolExecutor(1) as pool:
+        work = pool.submit(action if dist.get_rank() == 0 else lambda: None)
+        while not ranks.first(label, has_ended):
+            pass
 
 
 def _check_same_on_all_ranks(what: str, value: object) -> None:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from megatron_dynemb.files import Location
+from megatron_dynemb.recipes.disk_arrays import blocks
 
 Indices = NDArray[np.int64]
 
@@ -32,6 +33,18 @@ class Evaluation:
     errors: Scores = dataclasses.field(default_factory=dict)
     """The scores' standard errors, if they are known."""
     remarks: Sequence[str] = ()
+    parts: Sequence["Evaluation"] = ()
+    """The same for groups of what was measured, such as new users."""
+
+
+def verdict(name: str, baseline: str, metric: str, lead: float, error: float) -> str:
+    if lead == 0:
+        return f"{name} ties with {baseline} in {metric}."
+    line = (
+        f"{name} {'beats' if lead > 0 else 'LOSES to'} {baseline} by {abs(lead):.4f} ±{error:.4f}"
+    )
+    doubt = ", which chance could explain" if abs(lead) < 2 * error else ""
+    return f"{line} in {metric}{doubt}."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -159,7 +172,8 @@ def fingerprint_of(*arrays: NDArray[Any]) -> str:
     digest = hashlib.sha256()
     for array in arrays:
         digest.update(repr(array.shape).encode())
-        digest.update(np.ascontiguousarray(array).data)
+        for (block,) in blocks(array):
+            digest.update(np.ascontiguousarray(block).data)
     return digest.hexdigest()[:16]
 
 

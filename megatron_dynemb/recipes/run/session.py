@@ -12,12 +12,13 @@ from megatron_dynemb.checkpoint.reader import Checkpoint, holds_tables
 from megatron_dynemb.checkpoint.trees import read_tree
 from megatron_dynemb.comm import job as ranks
 from megatron_dynemb.files import Location, remove_folder
-from megatron_dynemb.recipes.run.curves import Curves
 from megatron_dynemb.recipes.run.early_stopping import SLOW_FACTOR, EarlyStopping
 from megatron_dynemb.recipes.run.folder import RunFolder
 from megatron_dynemb.recipes.run.ownership import Claim
 from megatron_dynemb.recipes.run.recipe import Evaluation, ValidatingRecipe
-from megatron_dynemb.recipes.run.report import Progress, print_evaluation, print_rank_0
+from megatron_dynemb.recipes.run.reports.curves import Curves
+from megatron_dynemb.recipes.run.reports.printing import Progress, as_tables, print_rank_0
+from megatron_dynemb.recipes.run.reports.table_counts import in_words, table_counts
 from megatron_dynemb.recipes.run.settings import JobConfig, RecipeError
 from megatron_dynemb.recipes.run.stopping import StopRequests
 from megatron_dynemb.recipes.run.trainer import Trainer
@@ -64,6 +65,8 @@ class Session:
                 raise RecipeError(f"another job has just saved in {str(folder)!r}: start again")
             if "early_stopping" in progress:
                 self.schedule = EarlyStopping(**progress["early_stopping"])
+        elif trainer.earlier is not None:
+            trainer.go_on_from(trainer.earlier)
         ranks.first("opening the metrics", self._open_curves)
 
     @property
@@ -109,8 +112,12 @@ class Session:
             ranks.first("removing the spare checkpoint", lambda: remove_folder(self._folder.best))
             kept = self.schedule.best_step
             print_rank_0(f"Kept step {kept:,} of {self._last_step:,}, the best in validation")
+        start = self.trainer.earlier.checkpoint if self.trainer.earlier else None
+        counts = ranks.first("counting rows", lambda: table_counts(self._folder.checkpoint, start))
+        print_rank_0(f"\n{in_words(counts)}")
+        self._with_curves(lambda curves: curves.count_tables(counts))
         if evaluation is not None:
-            print_evaluation(evaluation)
+            print_rank_0(as_tables(evaluation))
         self._with_curves(lambda curves: curves.finish(split, evaluation, self._last_step, kept))
         self._with_curves(Curves.write)
         self._with_curves(Curves.plot)

@@ -1,11 +1,13 @@
 """Dataclasses of settings. Each field is validated, and is the `dynemb train` flag of its name."""
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import Field, asdict, dataclass, field, fields, replace
 from typing import Any, ClassVar, get_args
 
 from megatron_dynemb.errors import TableError
+from megatron_dynemb.files import is_url
 
 _INT32_MAX = 2**31 - 1
 
@@ -21,6 +23,8 @@ class Rule:
     Attributes:
         may_change: A resumed run may alter it.
         steers_validation: But not a run with `patience`, whose scores would not compare.
+        shapes_model: A run that goes on from another must keep it.
+        reads_files: It says how to read a file, so the commands that read more files take it too.
         since: The first version of config.json that has it.
     """
 
@@ -31,6 +35,9 @@ class Rule:
     metavar: str | None
     may_change: bool
     steers_validation: bool
+    shapes_model: bool
+    reads_files: bool
+    is_flag: bool
     since: int
 
 
@@ -44,6 +51,9 @@ def setting(
     metavar: str | None = None,
     may_change: bool = False,
     steers_validation: bool = False,
+    shapes_model: bool = False,
+    reads_files: bool = False,
+    is_flag: bool = True,
     since: int = 1,
 ) -> Any:
     """Declares a field of type bool, int, float or str, maybe optional. Bounds are inclusive."""
@@ -55,6 +65,9 @@ def setting(
         metavar=metavar,
         may_change=may_change,
         steers_validation=steers_validation,
+        shapes_model=shapes_model,
+        reads_files=reads_files,
+        is_flag=is_flag,
         since=since,
     )
     return field(default=default, metadata={"rule": rule})
@@ -108,8 +121,12 @@ class TrainConfig(Settings):
     weight_decay: float = setting(0.01, "of the dense weights", low=0)
     adam_beta2: float = setting(0.999, "Adam's second beta", low=0, high=0.999999)
     clip_grad: float = setting(1.0, "the largest gradient norm, or 0 for any", low=0)
-    bf16: bool = setting(False, "compute in bfloat16; rows and master weights stay float32")
-    seed: int = setting(0, "seeds weights, data order and dropout", low=0, high=2**32 - 1)
+    bf16: bool = setting(
+        False, "compute in bfloat16; rows and master weights stay float32", shapes_model=True
+    )
+    seed: int = setting(
+        0, "seeds weights, data order and dropout", low=0, high=2**32 - 1, shapes_model=True
+    )
     validate: bool = setting(False, "for tuning: drop the test split, and evaluate before it")
     patience: int | None = setting(
         None,
@@ -123,13 +140,41 @@ class TrainConfig(Settings):
         choices=("last", "none"),
         since=2,
     )
+    split_at: str | None = setting(
+        None,
+        "train on all events before this date, and test as `dynemb evaluate` does on the others",
+        metavar="DATE",
+        since=3,
+    )
+    init_from: str | None = setting(
+        None,
+        "go on from a finished run, with its settings and histories, and learn from --data",
+        metavar="RUN",
+        may_change=True,
+        since=3,
+    )
+    lr_scale: float = setting(1.0, "multiplies all learning rates", low=1e-6, high=1e3, since=3)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if (self.steps is None) == (self.epochs is None):
             raise RecipeError("give one of --steps and --epochs")
+        if self.split_at and (self.validate or self.holdout == "last"):
+            raise RecipeError("--split-at is the test, so it takes no --validate or --holdout last")
+        if self.init_from and not is_url(self.init_from):
+            object.__setattr__(self, "init_from", os.path.abspath(self.init_from))
         if self.validate and self.holdout == "none":
             raise RecipeError("--validate is for tuning, and --holdout none for the final model")
+
+    @property
+    def held_out(self) -> int:
+        """How many splits at the end of the data the first training does not see."""
+        return (self.holdout == "last") + (self.validate or self.patience is not None)
+
+    @property
+    def never_learned(self) -> int:
+        """How many of them the exported model has not trained on."""
+        return 0 if self.holdout == "none" else self.held_out
 
     def steps_for(self, examples: int) -> int:
         return self.steps or math.ceil((self.epochs or 0) * examples / self.batch_size)
@@ -151,6 +196,12 @@ class JobConfig(Settings):
     log_interval: int = setting(25, "steps between points of the curves")
     save_interval: int = setting(200, "steps between checkpoints; the last step is saved too")
     eval_interval: int | None = setting(None, "steps between evaluations, with --validate")
+    prepared: str | None = setting(
+        None,
+        "a local folder that keeps the prepared log for other runs; without it, the run's own "
+        "folder has it until the run ends",
+        metavar="FOLDER",
+    )
 
     @property
     def model_parallel_size(self) -> int:
@@ -166,8 +217,9 @@ class RecipeConfig(Settings):
 
     def check_training(self, training: TrainConfig) -> None:
         """Raises `RecipeError` if the model cannot be trained in this way."""
-        if training.patience or training.holdout == "none":
-            raise RecipeError(f"--model {self.model} takes neither --patience nor --holdout none")
+
+    def check_update_of(self, earlier: "RecipeConfig") -> None:
+        """Raises `RecipeError` if this model cannot go on from the rows of that one."""
 
     def check(self, job: JobConfig) -> None:
         """Raises `RecipeError` if the model cannot be split as the job asks."""

@@ -17,9 +17,13 @@ from torch import Tensor, nn
 
 import megatron_dynemb as de
 from megatron_dynemb import mcore
+from megatron_dynemb.checkpoint.exports import relay
+from megatron_dynemb.checkpoint.reader import Checkpoint
 from megatron_dynemb.comm import job as ranks
-from megatron_dynemb.files import Location
+from megatron_dynemb.files import Location, locate
+from megatron_dynemb.recipes.disk_arrays import release_pages
 from megatron_dynemb.recipes.run.chunk import Chunk
+from megatron_dynemb.recipes.run.folder import RunFolder
 from megatron_dynemb.recipes.run.recipe import Place, Recipe, to_device
 from megatron_dynemb.recipes.run.settings import JobConfig, TrainConfig
 from megatron_dynemb.recipes.run.shared_gpu import DistributedDataParallelOverGloo
@@ -30,7 +34,9 @@ class Trainer:
 
     def __init__(self, recipe: Recipe, training: TrainConfig, job: JobConfig) -> None:
         self.recipe, self.seed = recipe, training.seed
-        self._batch_size = training.batch_size
+        self._batch_size, self._lr_scale = training.batch_size, training.lr_scale
+        self.earlier = RunFolder(locate(training.init_from)) if training.init_from else None
+        """The run that this one goes on from."""
         self.lr_factor = 1.0
         """Multiplies the scheduler's learning rates."""
         self.device = _start_megatron(job)
@@ -85,13 +91,15 @@ class Trainer:
         entropy = [self.seed, step, self.place.data_rank, self.place.stage]
         torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
         microbatches = self.recipe.microbatches(self.model, self.place, step)
+        release_pages()
         self._wrapped.train()
         self._wrapped.zero_grad_buffer()
         self._optimizer.zero_grad()
         reports = self._schedule(microbatches, _loss)
-        lr = self.lr_factor * self._scheduler.get_lr({})
+        factor = self.lr_factor * self._lr_scale
+        lr = factor * self._scheduler.get_lr({})
         for group in self._optimizer.param_groups:
-            group["lr"] = self.lr_factor * self._scheduler.get_lr(group)
+            group["lr"] = factor * self._scheduler.get_lr(group)
         _, grad_norm, _ = self._optimizer.step()
         self._scheduler.step(increment=1)
 
@@ -116,9 +124,22 @@ class Trainer:
         """Returns the `extra` that was saved."""
         return mcore.load(self._wrapped, [self._optimizer, self._scheduler], path)
 
-    def export(self, tables: Location) -> dict[str, Tensor]:
-        """Exports the tables, and returns the unsharded dense weights."""
-        de.export(self._wrapped, tables)
+    def go_on_from(self, run: RunFolder) -> None:
+        """Takes a run's weights, rows and optimizer state. Rates and their schedule stay ours."""
+        ours = [
+            {name: value for name, value in group.items() if name not in ("params", "step")}
+            for group in self._optimizer.param_groups
+        ]
+        mcore.load(self._wrapped, self._optimizer, run.checkpoint)
+        for group, settings in zip(self._optimizer.param_groups, ours, strict=True):
+            group.update(settings)
+        relay.adopt(self._wrapped, run.tables)
+
+    def export(self, folder: RunFolder) -> dict[str, Tensor]:
+        """Exports the tables as the run's checkpoint has them. Returns the whole dense weights."""
+        # The same checkpoint gives the same token, so exporting again breaks no chain of deltas.
+        token = ranks.first("exporting", lambda: Checkpoint(folder.checkpoint).folder.name)
+        relay.export_with_delta(self._wrapped, folder.tables, folder.delta, token.partition("-")[2])
         return self._chunk.gather_dense_weights(contributes=self.place.data_rank == 0)
 
     def _schedule(self, microbatches: Sequence[Any], finish: Any, **options: bool) -> list[Any]:

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 import numpy as np
 import pytest
 
+from megatron_dynemb.recipes import prefixes
 from megatron_dynemb.recipes.hstu.evaluation import covisitation
 from tests.recipes.logs import log_of
 
@@ -40,8 +41,11 @@ def test_votes_are_those_of_the_plain_counts_in_blocks_of_any_size(seed, new, mo
     monkeypatch.setattr(covisitation, "NEIGHBOURS", 6)
     monkeypatch.setattr(covisitation, "_EVENTS_AT_ONCE", 1 + 7 * seed)
     monkeypatch.setattr(covisitation, "_USERS_AT_ONCE", 4)
-    counted = covisitation.CoVisitation(log_of([[[item] for item in each] for each in histories]))
-    votes = counted.votes(np.arange(len(histories)), 8, new=new)
+    monkeypatch.setattr(prefixes, "_BASKETS_AT_ONCE", 1 + 9 * seed)
+    longer = [[[item] for item in [*each, items[0]]] for each in histories]
+    history = prefixes.Prefixes.whole(log_of(longer)).without_last()
+    counted = covisitation.CoVisitation.count(history, np.unique(items))
+    votes = counted.votes(history, np.arange(len(histories)), 8, new=new)
     for user, expected in enumerate(plain_votes(histories, 6, new)):
         found = votes.of(np.array([user]))
         assert found.items.tolist() == [*expected] == votes.lists(8)[user].tolist()

@@ -7,13 +7,19 @@ import pytest
 
 from megatron_dynemb.recipes import complete_journey
 from megatron_dynemb.recipes.baskets import Baskets
-from megatron_dynemb.recipes.hstu.evaluation.baselines import most_popular, own_most_bought
+from megatron_dynemb.recipes.hstu.evaluation.baselines import (
+    Popularity,
+    most_popular,
+    own_most_bought,
+)
 from megatron_dynemb.recipes.hstu.evaluation.metrics import measure, standard_error
+from megatron_dynemb.recipes.prefixes import Prefixes
 from megatron_dynemb.recipes.run.settings import RecipeError
 from tests.recipes.logs import log_of
 
 # In how many baskets: item 9 in four, items 2 and 5 in three, items 1 and 7 in one.
-HISTORY = log_of([[[7], [5, 9], [1, 5]], [[2, 9], [2, 9], [2, 5]], [[9]]])
+HISTORY = Prefixes.whole(log_of([[[7], [5, 9], [1, 5]], [[2, 9], [2, 9], [2, 5]], [[9]]]))
+POPULARITY = Popularity(np.arange(10), HISTORY.item_counts(np.arange(10)))
 SECOND, THIRD = 1 / math.log2(3), 1 / 2  # what a hit in that place gains
 
 
@@ -39,19 +45,19 @@ def test_metrics_are_means_over_users(top, target, expected):
 
 
 def test_most_popular_counts_everyone_and_gives_ties_to_the_lower_id():
-    lists = most_popular(HISTORY, np.array([0, 2]), 4)
+    lists = most_popular(HISTORY, POPULARITY, np.array([0, 2]), 4)
     assert [each.tolist() for each in lists] == [[9, 2, 5, 1], [9, 2, 5, 1]]
 
 
 def test_most_popular_can_leave_out_what_the_user_has_seen():
-    lists = most_popular(HISTORY, np.array([0, 1, 2]), 2, new=True)
+    lists = most_popular(HISTORY, POPULARITY, np.array([0, 1, 2]), 2, new=True)
     assert [each.tolist() for each in lists] == [[2], [1, 7], [2, 5]]
 
 
 def test_own_most_bought_counts_one_user_and_gives_ties_to_the_first_or_the_popular():
     lists = own_most_bought(HISTORY, np.array([1, 0, 2]), 3)
     assert [each.tolist() for each in lists] == [[2, 9, 5], [5, 7, 9], [9]]
-    lists = own_most_bought(HISTORY, np.array([1, 0, 2]), 3, by_popularity=True)
+    lists = own_most_bought(HISTORY, np.array([1, 0, 2]), 3, POPULARITY)
     assert [each.tolist() for each in lists] == [[2, 9, 5], [5, 9, 1], [9]]
 
 
@@ -61,7 +67,8 @@ def test_the_standard_error_is_that_of_a_mean():
 
 def test_own_most_bought_of_the_groceries_is_as_the_manual_says():
     split = Baskets.from_log(complete_journey.load()).split()
-    lists = own_most_bought(split.history, split.users, 10, by_popularity=True)
+    popularity = Popularity(*np.unique(split.history.items, return_counts=True))
+    lists = own_most_bought(Prefixes.whole(split.history), split.users, 10, popularity)
     found = measure(lists, split.targets, 10)
     assert (round(found["hit@10"], 3), round(found["recall@10"], 3)) == (0.502, 0.141)
 

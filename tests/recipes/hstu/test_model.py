@@ -9,11 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import megatron_dynemb as de
 from megatron_dynemb.layers.negatives import Negatives
+from megatron_dynemb.recipes.hstu import preparing
 from megatron_dynemb.recipes.hstu.batches import Collator, Prior
 from megatron_dynemb.recipes.hstu.config import PRESETS, HSTUConfig
-from megatron_dynemb.recipes.hstu.data import Data
 from megatron_dynemb.recipes.hstu.microbatch import Microbatch
 from megatron_dynemb.recipes.hstu.model import Retriever
+from megatron_dynemb.recipes.prefixes import Prefixes
 from megatron_dynemb.recipes.run.settings import TrainConfig
 from tests.recipes.hstu.reference import Reference, ids_of
 from tests.recipes.shop import ITEMS, random_shop, written
@@ -36,9 +37,11 @@ class Case:
 
     def __init__(self, config, folder):
         self.config = config = replace(config, data=str(written(SHOP, folder / "shop.csv")))
-        data, _ = Data.read(config)
+        data = preparing.data_of(preparing.read(config))
         tokens = data.tokens(config)
-        self.collator = Collator(baskets=data.baskets, catalog=data.catalog, tokens=tokens)
+        self.collator = Collator(
+            history=Prefixes.whole(data.baskets), catalog=data.catalog, tokens=tokens
+        )
         torch.manual_seed(0)
         self.model = Retriever(config, TrainConfig(steps=1), tokens).eval()
         for parameter in self.model.parameters():

@@ -234,7 +234,7 @@ def test_the_column_flags_reach_the_reader(tmp_path):
         drop_missing=True,
         **{f"{role}_column": name for role, name in columns.items()},
     )
-    counts, found = Retrieval(config, TRAINING).description.splitlines()
+    counts, found, *_ = Retrieval(config, TRAINING).description.splitlines()
     assert counts.endswith("3 events of 3 items, in 3 baskets of 1 users; 1 rows left out")
     assert dict(pair.split(" = ") for pair in found[len("Columns: ") :].split(", ")) == columns
     other_order = Retrieval(replace(config, date_order="mdy"), TRAINING)

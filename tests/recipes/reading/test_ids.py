@@ -74,7 +74,7 @@ def test_parquet_types(file, column, expected):
     [
         (pa.array([1.0, 2.0**53]), "log.csv, row 2, column 'item': '9007199254740992.0' was saved"),
         (pa.array([2.0**24], pa.float32()), "log.csv, column 'item' is float32"),
-        (pa.array([[1, 2]]), "log.csv, column 'item' holds list"),
+        (pa.array([{"a": 1}]), "log.csv, column 'item' holds struct"),
     ],
 )
 def test_parquet_types_that_are_no_ids(file, column, message):

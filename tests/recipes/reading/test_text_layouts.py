@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_dynemb.recipes.logs import text_file
+from megatron_dynemb.recipes.logs.formats import lines, text_file
 from tests.recipes.reading.samples import events, refusal, written
 
 ROWS = "zoé,007,100\nbob,7,200\nzoé,7,300\n"
@@ -79,8 +79,8 @@ def test_what_the_csv_module_writes(tmp_path_factory, ids, separator, ending, qu
         ("user,item,time,x\n1,2,3,a\n,,,b\n", "log.csv, line 3, column 'user'"),
         ("", "log.csv: found no events"),
         ("user,item,time", "log.csv: found no events"),
-        (b"PK\x03\x04\x14\0\0\0", "log.csv: this is neither CSV nor Parquet"),
-        ('{"user": 1, "item": 2, "time": 3}', "log.csv: this is neither CSV nor Parquet"),
+        (b"PK\x03\x04\x14\0\0\0", "log.csv: this is not CSV, JSON lines or Parquet"),
+        ('[{"user": 1, "item": 2, "time": 3}]', "log.csv: this is not CSV, JSON lines or Parquet"),
         (gzip.compress(CLEAN.encode())[:-12], "log.csv: cannot read it"),
         (b"PAR1 cut short", "log.csv: cannot read it"),
     ],
@@ -91,7 +91,8 @@ def test_faults_name_their_place(file, content, message):
 
 def test_long_lines_and_late_faults(file, monkeypatch):
     monkeypatch.setattr(text_file, "_BLOCK", 256)
-    monkeypatch.setattr(text_file, "_LONGEST_LINE", 4096)
+    for module in (text_file, lines):
+        monkeypatch.setattr(module, "LONGEST_LINE", 4096)
     head = "user,item,time,x\n" + "".join(f"1,2,{time},\n" for time in range(200))
     content = head + f" \n1,2,200,{'a' * 3000}\n1,2,201,\n"
     assert [time for _, _, time in events(file(content))] == list(range(202))

@@ -125,6 +125,7 @@ def test_the_export_ranks_with_the_prior_that_was_evaluated(train, folder, tmp_p
     data = Data.from_export(run / "export")
     split = data.baskets.hold_out_last()
     Data(baskets=split.history, catalog=data.catalog).export(run / "export")
+    (run / "export" / "covisitation.npz").unlink()  # It has counted the last events too.
     output_of("recommend", run, "--all", "--out", tmp_path / "lists.jsonl")
     rows = map(json.loads, (tmp_path / "lists.jsonl").read_text().splitlines())
     last = {

@@ -97,8 +97,8 @@ class TakenOverInStep3:
     def __reduce__(self):
         return TakenOverInStep3, (self.run,)
 
-    def __call__(self, config):
-        recipe = self.load_recipe(config)
+    def __call__(self, config, cache):
+        recipe = self.load_recipe(config, cache)
         microbatches = recipe.microbatches
 
         def claimed(model, place, step):

@@ -4,14 +4,13 @@ import csv
 import json
 import shutil
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
 
 import megatron_dynemb as de
 from megatron_dynemb.checkpoint import Checkpoint
-from megatron_dynemb.recipes import list_files
+from megatron_dynemb.recipes import Recommendation, list_files
 from megatron_dynemb.recipes.hstu import batches
 from megatron_dynemb.recipes.hstu.config import HSTUConfig
 from tests.cli.commands import output_of, refusal_of
@@ -96,9 +95,9 @@ def test_everyones_lists_are_written_in_batches(run, name, exclude_seen, tmp_pat
 
 def test_ids_keep_their_text_and_no_spreadsheet_runs_them(tmp_path, capsys):
     ids = ["=1+1", "+a", "-a", "@a", "-12", "007", 'a,"b"\nc', "é"]
-    table = pa.table([ids, [1] * 8, ids, [-0.5] * 8], schema=list_files.SCHEMA)
+    lists = {each: [Recommendation(item=each, name=None, score=0, source="model")] for each in ids}
     for name in ("a.parquet", "a.jsonl", "a.csv"):
-        list_files.write_lists([table], tmp_path / name)
+        list_files.write_lists([lists], tmp_path / name, with_source=False)
         assert ("got an apostrophe" in capsys.readouterr().err) == (name == "a.csv")
         expected = ["'" * (name == "a.csv" and n < 4) + each for n, each in enumerate(ids)]
         for column in ("user", "item"):
@@ -110,8 +109,8 @@ def test_a_file_that_cannot_be_written_is_named_and_the_old_one_stays(run, tmp_p
     assert ".parquet, .csv" in refusal_of("recommend", run, "--all", "--out=a.xlsx", status=2)
     assert "cannot write" in refusal_of("recommend", run, "--all", "--out", tmp_path / "no/a.csv")
     (tmp_path / "a.csv").write_text("old")
-    flags = "--user=u1", "--user=u99", "--out", tmp_path / "a.csv"
-    assert "has no user 'u99'" in refusal_of("recommend", run, *flags)
+    flags = "--histories", run / "config.json", "--out", tmp_path / "a.csv"
+    assert "one whole JSON object" in refusal_of("recommend", run, *flags)
     assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
 
 
@@ -125,8 +124,7 @@ def test_the_reported_recall_is_that_of_the_exported_model(run):
     assert reported == pytest.approx(sum(recalls) / len(recalls))
 
 
-def test_an_unknown_user_or_folder_or_length_is_named(run, tmp_path):
-    assert "has no user 'u99'" in refusal_of("recommend", run, "--user", "u99")
+def test_an_unknown_folder_or_length_is_named(run, tmp_path):
     assert "has no config.json" in refusal_of("recommend", tmp_path, "--user", "u1")
     assert "--top-k: expected" in refusal_of("recommend", run, "--user=u1", "--top-k=0", status=2)
 

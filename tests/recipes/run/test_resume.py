@@ -8,7 +8,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from megatron_dynemb.recipes.hstu.serving import Recommender
+from megatron_dynemb.recipes import Recommender
 from megatron_dynemb.recipes.run.folder import RunFolder
 from megatron_dynemb.recipes.run.settings import RecipeError
 from tests.recipes.shop import SMALL, random_shop, written
@@ -39,7 +39,7 @@ def stopped(folder, tmp_path):
 
 def exported(run):
     dense = {name: w.tolist() for name, w in torch.load(run / "export" / "dense.pt").items()}
-    return dense, Recommender(RunFolder(run), top_k=30).recommend("u1")
+    return dense, Recommender(run).recommend(["u1"], 30)
 
 
 def logged(run, tag):
@@ -50,7 +50,7 @@ def logged(run, tag):
 def test_a_run_writes_its_config_metrics_logs_and_plot(folder):
     run = folder / "whole"
     config, metrics = json.loads((run / "config.json").read_text()), metrics_of(run)
-    assert (config["version"], config["model"], config["recipe"]["dim"]) == (2, "hstu", 8)
+    assert (config["version"], config["model"], config["recipe"]["dim"]) == (3, "hstu", 8)
     assert [point["step"] for point in metrics["validation"]] == [2, 4, 6]
     assert metrics["training"][0]["lr"] == 0.02
     assert metrics["training"][3]["lr"] == pytest.approx(0.01)
@@ -127,4 +127,4 @@ def test_a_loss_that_diverges_ends_the_run_before_it_is_saved(train, folder, tmp
 
 def test_a_stopped_run_has_no_export_to_recommend_from(folder):
     with pytest.raises(RecipeError, match="no export yet: finish it with `dynemb train --resume"):
-        Recommender(RunFolder(folder / "stopped"))
+        Recommender(folder / "stopped")

@@ -1,37 +1,75 @@
 """Recommenders that only count. Each returns up to `k` items for each user, best first."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
 import numpy as np
 
 from megatron_dynemb.recipes.arrays import Ints
-from megatron_dynemb.recipes.baskets import Baskets
+from megatron_dynemb.recipes.disk_arrays import spans
+from megatron_dynemb.recipes.hstu.evaluation.covisitation import Votes
+from megatron_dynemb.recipes.prefixes import Prefixes
+
+POPULAR = "most popular"
+_USERS_AT_ONCE = 1 << 10
 
 
-def most_popular(history: Baskets, users: Ints, k: int, *, new: bool = False) -> list[Ints]:
-    """Ranks items by their number of baskets, then by key. `new` skips the user's own items."""
-    items, counts = np.unique(history.items, return_counts=True)
-    ranked = items[np.lexsort((items, -counts))]
+@dataclass(frozen=True)
+class Popularity:
+    """All items in ascending order, and how many baskets have each."""
+
+    keys: Ints
+    counts: Ints
+
+    @cached_property
+    def ranked(self) -> Ints:
+        """Those that any basket has, by their counts and then by key."""
+        return self.keys[np.argsort(-self.counts, kind="stable")[: np.count_nonzero(self.counts)]]
+
+    def of(self, items: Ints) -> Ints:
+        return self.counts[self.keys.searchsorted(items)]
+
+
+def all_baselines(
+    history: Prefixes, popularity: Popularity, votes: Votes, users: Ints, k: int, *, new: bool
+) -> dict[str, list[Ints]]:
+    """`new` skips the user's own items, and so the baselines that have no others."""
+    lists = {POPULAR: most_popular(history, popularity, users, k, new=new)}
     if not new:
-        return [ranked[:k]] * len(users)
+        lists["own most bought"] = own_most_bought(history, users, k)
+        lists["own, then most popular"] = own_most_bought(history, users, k, popularity)
+    return lists | {"co-visitation": votes.lists(k)}
+
+
+def most_popular(
+    history: Prefixes, popularity: Popularity, users: Ints, k: int, *, new: bool = False
+) -> list[Ints]:
+    if not new:
+        return [popularity.ranked[:k]] * len(users)
     lists = []
-    for user in users:
-        seen = history.items_in(history.of_user(user))
-        enough = ranked[: k + len(seen)]
-        lists.append(enough[~np.isin(enough, seen)][:k])
+    for seen in _items_of(history, users):
+        enough = popularity.ranked[: k + len(seen)]
+        lists.append(enough[~np.isin(enough, seen)][:k].copy())
     return lists
 
 
 def own_most_bought(
-    history: Baskets, users: Ints, k: int, *, by_popularity: bool = False
+    history: Prefixes, users: Ints, k: int, popularity: Popularity | None = None
 ) -> list[Ints]:
     """Ranks items by how many of the user's baskets have them.
 
-    Ties go to the one bought first, or `by_popularity` as in `most_popular`. The list is short for
-    a user who has bought fewer than `k` items.
+    Ties go to the more popular, or without `popularity` to the one bought first. The list is short
+    for a user who has bought fewer than `k` items.
     """
-    (known, popularity), lists = np.unique(history.items, return_counts=True), []
-    for user in users:
-        bought = history.items_in(history.of_user(user))
+    lists = []
+    for bought in _items_of(history, users):
         items, first, counts = np.unique(bought, return_index=True, return_counts=True)
-        ties = -popularity[np.searchsorted(known, items)] if by_popularity else first
+        ties = first if popularity is None else -popularity.of(items)
         lists.append(items[np.lexsort((ties, -counts))[:k]])
     return lists
+
+
+def _items_of(history: Prefixes, users: Ints) -> Iterator[Ints]:
+    for some in spans(len(users), _USERS_AT_ONCE):
+        yield from map(history.items_of, users[some])

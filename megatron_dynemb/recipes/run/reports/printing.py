@@ -32,7 +32,7 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
-def print_evaluation(evaluation: Evaluation) -> None:
+def as_tables(evaluation: Evaluation) -> str:
     def cell(name: str, metric: str) -> str:
         error = evaluation.errors.get(name, {}).get(metric)
         return f"{scores[name][metric]:.4f}" + ("" if error is None else f" ±{error:.4f}")
@@ -41,7 +41,8 @@ def print_evaluation(evaluation: Evaluation) -> None:
     metrics, width = list(next(iter(scores.values()))), max(map(len, scores))
     rows = [["", *metrics], *([name, *(cell(name, m) for m in metrics)] for name in scores)]
     table = [name.ljust(width) + "".join(c.rjust(cell_width) for c in row) for name, *row in rows]
-    print_rank_0("\n".join(["", evaluation.measured, *table, *evaluation.remarks]))
+    parts = map(as_tables, evaluation.parts)
+    return "\n".join(["", evaluation.measured, *table, *evaluation.remarks, *parts])
 
 
 def print_rank_0(line: str) -> None:

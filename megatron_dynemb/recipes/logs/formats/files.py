@@ -8,14 +8,18 @@ from pathlib import PurePath
 import pyarrow as pa
 
 from megatron_dynemb.errors import TableError
-from megatron_dynemb.files import Location, PathOrUrl, locate
+from megatron_dynemb.files import Location, PathOrUrl, locate, stamp_of
 from megatron_dynemb.recipes.logs.columns import ColumnRequest
-from megatron_dynemb.recipes.logs.downloads import Downloads
 from megatron_dynemb.recipes.logs.errors import LogError
-from megatron_dynemb.recipes.logs.parquet_file import ParquetFile
-from megatron_dynemb.recipes.logs.text_file import TextFile
+from megatron_dynemb.recipes.logs.formats.downloads import Downloads
+from megatron_dynemb.recipes.logs.formats.history_file import HistoryFile, has_histories
+from megatron_dynemb.recipes.logs.formats.json_file import JsonFile
+from megatron_dynemb.recipes.logs.formats.lines import Lines
+from megatron_dynemb.recipes.logs.formats.parquet_file import ParquetFile
+from megatron_dynemb.recipes.logs.formats.text_file import TextFile
+from megatron_dynemb.recipes.logs.formats.typed_file import TypedFile
 
-File = TextFile | ParquetFile
+File = TextFile | TypedFile
 
 # Any other file in a folder is read or refused, so that no events are silently lost.
 _NOT_DATA = re.compile(
@@ -62,6 +66,16 @@ def log_files(path: Location) -> list[Location]:
     return known or files
 
 
+def stamps_of(path: PathOrUrl) -> list[object]:
+    """Returns what changes when a log's files do, without reading them."""
+    files = log_files(located(path))
+    stamps: list[object] = []
+    for file in filter(None, [*files, item_file(files[0])]):
+        with errors_with_path(file):
+            stamps.append((str(file), stamp_of(file)))
+    return stamps
+
+
 def item_file(events: Location) -> Location | None:
     """Finds the item file that MovieLens or RecBole keeps beside this file of events."""
     for pattern, template in _ITEM_FILES.items():
@@ -82,8 +96,21 @@ def open_file(path: Location, request: ColumnRequest, downloads: Downloads) -> F
         with local.open("rb") as file:
             if file.read(4) == b"PAR1":
                 return ParquetFile(path, local, request)
+        lines = Lines(local)
+        first = lines.head[0][1].lstrip() if lines.head else ""
+        if "\0" in first or re.match(r"\[\s*(\{|$)", first):
+            raise LogError("this is not CSV, JSON lines or Parquet. Unpack it, or save it as one")
+        if first.startswith("{"):
+            return JsonFile(path, lines, request)
+        if request.shape == "histories" or (
+            request.shape is None
+            and request.is_for_events
+            and not any(request.wanted.values())
+            and has_histories(lines)
+        ):
+            return HistoryFile(path, lines, request)
         implied = _IMPLIED_HEADERS.get(re.sub(f"{_COMPRESSED}$", "", path.name))
-        return TextFile(path, local, request, implied)
+        return TextFile(path, lines, request, implied)
 
 
 @contextlib.contextmanager
@@ -92,7 +119,7 @@ def errors_with_path(path: Location) -> Iterator[None]:
     try:
         yield
     except LogError as error:
-        joint = ", " if str(error).startswith(("line ", "column ")) else ": "
+        joint = ", " if str(error).startswith(("line ", "row ", "column ")) else ": "
         raise LogError(f"{path}{joint}{error}") from None
     except (OSError, UnicodeError, pa.ArrowException) as error:
         raise LogError(

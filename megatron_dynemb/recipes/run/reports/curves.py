@@ -4,12 +4,20 @@ from dataclasses import asdict
 from typing import Any
 
 from megatron_dynemb.files import replacing
-from megatron_dynemb.recipes.run.board import Board
 from megatron_dynemb.recipes.run.folder import RunFolder, read_json, write_json
 from megatron_dynemb.recipes.run.recipe import Evaluation
+from megatron_dynemb.recipes.run.reports.board import Board
+from megatron_dynemb.recipes.run.reports.table_counts import TableCounts
 from megatron_dynemb.recipes.run.settings import RecipeError
 
 VERSION = 1
+
+
+def record_test(folder: RunFolder, evaluation: Evaluation) -> None:
+    """Gives a finished run the result of a test that its export has taken."""
+    entries = read_json(folder.metrics)
+    result = {"split": "test", "step": entries["steps"], **asdict(evaluation)}
+    write_json(folder.metrics, entries | {"result": result})
 
 
 class Curves:
@@ -19,6 +27,7 @@ class Curves:
         self._folder, self._steps = folder, steps
         self._points: dict[str, list[dict[str, Any]]] = {"training": [], "validation": []}
         self._result: dict[str, Any] | None = None
+        self._tables: TableCounts | None = None
         if done and folder.metrics.exists():
             saved = read_json(folder.metrics)
             try:
@@ -49,9 +58,12 @@ class Curves:
         elif split == "test":
             self._log(split, steps, own)
 
+    def count_tables(self, counts: TableCounts) -> None:
+        self._tables = counts
+
     def write(self) -> None:
-        entries = {"version": VERSION, "steps": self._steps, "result": self._result, **self._points}
-        write_json(self._folder.metrics, entries)
+        entries = {"version": VERSION, "steps": self._steps, "result": self._result}
+        write_json(self._folder.metrics, entries | {"tables": self._tables, **self._points})
         self._board.flush()
 
     def plot(self) -> None:

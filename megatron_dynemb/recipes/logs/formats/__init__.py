@@ -1,0 +1,1 @@
+"""Opens a file, whatever its format, as batches of cells for each role."""

@@ -1,0 +1,77 @@
+"""Adds new events to the histories that a run has."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_dynemb.recipes.arrays import Ints, find
+from megatron_dynemb.recipes.baskets import Baskets
+from megatron_dynemb.recipes.disk_arrays import Spool
+from megatron_dynemb.recipes.prefixes import Prefixes, baskets_before
+
+Event = dict[str, Ints]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Merged:
+    baskets: Baskets
+    learned: Ints
+    """For each user, how many baskets come before the first that is still to be learned."""
+    repeated: int
+    """The new events that were left out, since the histories had them."""
+
+
+def merged(learned: Prefixes, new: Baskets) -> Merged:
+    """An event is known if its user has had its item in the same second.
+
+    So logs may overlap. An event that comes late takes its place in time.
+
+    Args:
+        learned: The old histories, and how far the run has trained on each.
+    """
+    old, theirs = Prefixes.whole(learned.baskets), Prefixes.whole(new)
+    names = ["users", "baskets", "seconds", "items", *["actions"] * (new.actions is not None)]
+    spools = {name: Spool() for name in names}
+    for users in old.user_blocks():
+        for name, cells in _flat(old, users).items():
+            spools[name].append(cells)
+    keys = np.union1d(old.baskets.user_keys, new.user_keys)
+    lengths, repeated = np.zeros(len(keys), np.int64), 0
+    lengths[keys.searchsorted(old.baskets.user_keys)] = learned.lengths
+    for users in theirs.user_blocks():
+        events, known = _flat(theirs, users), find(old.baskets.user_keys, new.user_keys[users])
+        is_new = ~_is_among(events, _flat(old, known[known >= 0]))
+        repeated += int((~is_new).sum())
+        events = {name: cells[is_new] for name, cells in events.items()}
+        events["baskets"] += old.baskets.num_baskets
+        for name, cells in events.items():
+            spools[name].append(cells)
+        its_keys, firsts = np.unique(events["users"], return_index=True)
+        had = find(old.baskets.user_keys, its_keys)
+        before = baskets_before(old.baskets, had[had >= 0], events["seconds"][firsts][had >= 0] + 1)
+        np.minimum.at(lengths, keys.searchsorted(its_keys[had >= 0]), before)
+    baskets = Baskets.from_events(**{name: spool.finish() for name, spool in spools.items()})
+    return Merged(baskets=baskets, learned=lengths, repeated=repeated)
+
+
+def _flat(histories: Prefixes, users: Ints) -> Event:
+    baskets, events = histories.baskets, histories.events(users)
+    flat = {
+        "users": baskets.user_keys[users][events.owners],
+        "baskets": events.baskets,
+        "seconds": baskets.seconds[events.baskets],
+        "items": baskets.items[events.places],
+    }
+    return flat if baskets.actions is None else flat | {"actions": baskets.actions[events.places]}
+
+
+def _is_among(events: Event, others: Event) -> NDArray[np.bool_]:
+    may_match = others["seconds"] >= events["seconds"].min()
+    names, count = ("items", "seconds", "users"), int(may_match.sum())
+    both = np.stack([np.r_[others[name][may_match], events[name]] for name in names])
+    order = np.lexsort(both)  # It is stable, so `others` come first among equals.
+    opens = np.r_[True, (both[:, order[1:]] != both[:, order[:-1]]).any(0)]
+    is_among = np.empty(len(order), bool)
+    is_among[order] = (order[opens] < count)[np.cumsum(opens) - 1]
+    return is_among[count:]
