@@ -10,7 +10,16 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from megatron_dynemb.cli import doctor, evaluate, exporting, importing, inspecting, recommend, train
+from megatron_dynemb.cli import (
+    doctor,
+    evaluate,
+    exporting,
+    importing,
+    inspecting,
+    rank,
+    recommend,
+    train,
+)
 from megatron_dynemb.cli.failure import CommandError
 from megatron_dynemb.errors import TableError
 
@@ -18,6 +27,7 @@ _COMMANDS = {
     "train": train,
     "evaluate": evaluate,
     "recommend": recommend,
+    "rank": rank,
     "inspect": inspecting,
     "export": exporting,
     "import": importing,

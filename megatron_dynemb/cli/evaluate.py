@@ -16,7 +16,7 @@ from megatron_dynemb.cli.run_settings import for_other_files
 from megatron_dynemb.recipes import registry
 from megatron_dynemb.recipes.options import LogConfig
 from megatron_dynemb.recipes.run.folder import RunFolder
-from megatron_dynemb.recipes.run.settings import RecipeError, flag_of
+from megatron_dynemb.recipes.run.settings import RecipeError, flag_of, flags_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     with as_usage_errors():
         changes = for_other_files(recipe) | given_values(recipe, arguments)
         for name in vars(arguments).keys() - {"command", "run", "json", *changes}:
-            raise RecipeError(f"{flag_of(name)} is not for a run of --model {recipe.model}")
+            raise RecipeError(f"{flag_of(name)} is not for a run of {flags_for(recipe.model)}")
         replace(recipe, **changes)
     summary, evaluation = commands.evaluate(folder, changes)
     if arguments.json:

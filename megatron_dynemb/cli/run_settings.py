@@ -10,7 +10,7 @@ from megatron_dynemb.cli.flags import given_values
 from megatron_dynemb.recipes import registry
 from megatron_dynemb.recipes.options import LogConfig
 from megatron_dynemb.recipes.run.folder import RunFolder
-from megatron_dynemb.recipes.run.settings import RecipeError, RunConfig, flag_of, rule_of
+from megatron_dynemb.recipes.run.settings import RecipeError, RunConfig, flag_of, flags_for, rule_of
 
 _FOR_EVERY_UPDATE = {
     "steps": None,
@@ -69,17 +69,25 @@ def _start(arguments: argparse.Namespace) -> RunConfig:
     if "" in (arguments.out, arguments.resume, getattr(arguments, "init_from", None)):
         raise RecipeError("the name of the run's folder is empty")
     if arguments.resume is not None:
-        _refuse(arguments, "--resume", "model", "preset", "out")
+        _refuse(arguments, "--resume", "model", "objective", "preset", "out")
         return RunFolder(files.locate(arguments.resume)).read_config(registry.CONFIG_CLASSES)
     if "init_from" in arguments:
-        _refuse(arguments, "--init-from", "model", "preset")
+        _refuse(arguments, "--init-from", "model", "objective", "preset")
         return _start_of_update(arguments)
-    name = arguments.model or next(iter(registry.RECIPES))
+    name = _recipe_of(arguments)
     presets = registry.RECIPES[name].presets
     if arguments.preset is not None and arguments.preset not in presets:
         names = ", ".join(presets)
-        raise RecipeError(f"--model {name} has the presets {names}, not {arguments.preset!r}")
+        raise RecipeError(f"{flags_for(name)} has the presets {names}, not {arguments.preset!r}")
     return presets[arguments.preset or next(iter(presets))]
+
+
+def _recipe_of(arguments: argparse.Namespace) -> str:
+    if arguments.model != "dlrm":
+        return "hstu-rank" if arguments.objective == "rank" else "hstu"
+    if arguments.objective == "retrieve":
+        raise RecipeError("a DLRM only ranks: for --objective retrieve, take --model hstu")
+    return "dlrm-rank" if "data" in arguments else "dlrm"
 
 
 def _refuse(arguments: argparse.Namespace, flag: str, *names: str) -> None:
@@ -121,7 +129,9 @@ def _with_flags(start: RunConfig, arguments: argparse.Namespace) -> RunConfig:
     own = given_values(start.recipe, arguments)
     for model, other in registry.DEFAULTS.items():
         for name in given_values(other.recipe, arguments).keys() - own.keys():
-            raise RecipeError(f"{flag_of(name)} is for --model {model}, not {start.recipe.model}")
+            raise RecipeError(
+                f"{flag_of(name)} is for {flags_for(model)}, not {flags_for(start.recipe.model)}"
+            )
     return _changed(start, own | _given_training(start, arguments))
 
 

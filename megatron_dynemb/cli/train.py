@@ -16,9 +16,10 @@ from megatron_dynemb.cli.failure import CommandError
 from megatron_dynemb.cli.flags import add_flags, as_usage_errors, given_values
 from megatron_dynemb.cli.run_settings import find_run, given_settings
 from megatron_dynemb.recipes import registry
+from megatron_dynemb.recipes.ranking.config import RankConfig
 from megatron_dynemb.recipes.run.cache import Cache
 from megatron_dynemb.recipes.run.folder import RunFolder
-from megatron_dynemb.recipes.run.settings import JobConfig, RunConfig
+from megatron_dynemb.recipes.run.settings import JobConfig, RunConfig, flags_for
 
 PRESETS = {model: spec.presets for model, spec in registry.RECIPES.items()}
 """Each model's presets. The first model and its first preset are the defaults."""
@@ -30,8 +31,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "The defaults shown are those of each model's first preset. With --data and no --preset, "
         "the log decides many of them, and the run prints which and why."
     )
-    parser.add_argument("--model", choices=PRESETS, help=f"(default: {next(iter(PRESETS))})")
-    names = "; ".join(f"{model}: {', '.join(presets)}" for model, presets in PRESETS.items())
+    parser.add_argument("--model", choices=("hstu", "dlrm"), help="(default: hstu)")
+    parser.add_argument(
+        "--objective",
+        choices=("retrieve", "rank"),
+        help="find a user's next items, or predict the labels of each row "
+        "(default: retrieve, and for dlrm rank)",
+    )
+    names = "; ".join(f"{model}: {', '.join(PRESETS[model])}" for model in ("hstu", "dlrm"))
     parser.add_argument("--preset", metavar="NAME", help=f"settings to start from ({names})")
     parser.add_argument(
         "--out",
@@ -50,7 +57,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser.add_argument_group("layout and reports"), JobConfig(), known)
     add_flags(parser.add_argument_group("training"), registry.DEFAULTS["hstu"].training, known)
     for model, config in registry.DEFAULTS.items():
-        add_flags(parser.add_argument_group(f"--model {model}"), config.recipe, known)
+        title = "--model dlrm --data FILE" if model == "dlrm-rank" else flags_for(model)
+        add_flags(parser.add_argument_group(title), config.recipe, known)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -68,7 +76,8 @@ def run(arguments: argparse.Namespace) -> int:
             given = given_settings(config, arguments)
             config, reasons = registry.on_data(config).choose(config, given, cache)
         has_pipeline = job.pipeline_model_parallel_size > 1
-        is_tuned = config.training.patience or config.training.init_from
+        is_ranker = isinstance(config.recipe, RankConfig)
+        is_tuned = config.training.patience or config.training.init_from or is_ranker
         if is_tuned and "microbatches" not in arguments and not has_pipeline:
             job = replace(job, microbatches=1)
         with as_usage_errors():

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from megatron_dynemb.recipes.hstu.serving.recommender import Recommendation, Recommender
+    from megatron_dynemb.recipes.ranking.serving import Ranker
 
-__all__ = ["Recommendation", "Recommender"]
-_HOMES = dict.fromkeys(__all__, "hstu.serving.recommender")
+__all__ = ["Ranker", "Recommendation", "Recommender"]
+_HOMES = dict.fromkeys(__all__, "hstu.serving.recommender") | {"Ranker": "ranking.serving"}
 
 if not TYPE_CHECKING:
 

@@ -120,11 +120,11 @@ def transformed(function: Callable[..., Array], *arrays: Array) -> Array:
     return result.finish()
 
 
-def numbered(count: int, step: int = 1) -> Ints:
-    """Returns `step * np.arange(count)`."""
+def numbered(count: int, step: int = 1, first: int = 0) -> Ints:
+    """Returns `first + step * np.arange(count)`."""
     result = Spool()
     for span in spans(count, BLOCK_BYTES // 8):
-        result.append(step * np.arange(span.start, span.stop))
+        result.append(first + step * np.arange(span.start, span.stop))
     return result.finish()
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_dynemb.recipes.arrays import Ints, find
+from megatron_dynemb.recipes.arrays import Ints, find, owners_of, ranges
 from megatron_dynemb.recipes.baskets import Baskets
 from megatron_dynemb.recipes.disk_arrays import Spool
 from megatron_dynemb.recipes.prefixes import Prefixes, baskets_before
@@ -40,8 +40,8 @@ def merged(learned: Prefixes, new: Baskets) -> Merged:
     lengths, repeated = np.zeros(len(keys), np.int64), 0
     lengths[keys.searchsorted(old.baskets.user_keys)] = learned.lengths
     for users in theirs.user_blocks():
-        events, known = _flat(theirs, users), find(old.baskets.user_keys, new.user_keys[users])
-        is_new = ~_is_among(events, _flat(old, known[known >= 0]))
+        events = _flat(theirs, users)
+        is_new = ~is_known(old.baskets, events["users"], events["seconds"], events["items"])
         repeated += int((~is_new).sum())
         events = {name: cells[is_new] for name, cells in events.items()}
         events["baskets"] += old.baskets.num_baskets
@@ -66,12 +66,20 @@ def _flat(histories: Prefixes, users: Ints) -> Event:
     return flat if baskets.actions is None else flat | {"actions": baskets.actions[events.places]}
 
 
-def _is_among(events: Event, others: Event) -> NDArray[np.bool_]:
-    may_match = others["seconds"] >= events["seconds"].min()
-    names, count = ("items", "seconds", "users"), int(may_match.sum())
-    both = np.stack([np.r_[others[name][may_match], events[name]] for name in names])
-    order = np.lexsort(both)  # It is stable, so `others` come first among equals.
-    opens = np.r_[True, (both[:, order[1:]] != both[:, order[:-1]]).any(0)]
-    is_among = np.empty(len(order), bool)
-    is_among[order] = (order[opens] < count)[np.cumsum(opens) - 1]
-    return is_among[count:]
+def is_known(old: Baskets, users: Ints, seconds: Ints, items: Ints) -> NDArray[np.bool_]:
+    """Says for each event whether its user has had its item in that second."""
+    numbers, is_among = find(old.user_keys, users), np.zeros(len(users), bool)
+    had = np.flatnonzero(numbers >= 0)
+    moments, of_event = np.unique(np.c_[numbers[had], seconds[had]], axis=0, return_inverse=True)
+    starts, ends = (
+        old.basket_offsets[
+            old.user_offsets[moments[:, 0]]
+            + baskets_before(old, moments[:, 0], moments[:, 1] + later)
+        ]
+        for later in (0, 1)
+    )
+    theirs = old.items[ranges(starts, ends - starts)]
+    keys, codes = np.unique(np.r_[items[had], theirs], return_inverse=True)
+    pairs = np.r_[of_event.ravel(), owners_of(ends - starts)] * len(keys) + codes
+    is_among[had] = np.isin(pairs[: len(had)], pairs[len(had) :])
+    return is_among

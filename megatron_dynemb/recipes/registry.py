@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from megatron_dynemb.recipes.dlrm import config as dlrm
 from megatron_dynemb.recipes.hstu import config as hstu
+from megatron_dynemb.recipes.ranking import config as ranking
 from megatron_dynemb.recipes.run.cache import Cache
 from megatron_dynemb.recipes.run.folder import RunFolder
 from megatron_dynemb.recipes.run.settings import RecipeError, RunConfig, TrainConfig
@@ -69,9 +70,27 @@ def _load_dlrm(config: dlrm.DlrmConfig, training: TrainConfig, cache: Cache) -> 
     return DiscountRecipe(*data, config, training)
 
 
+def _load_ranker(config: ranking.RankConfig, training: TrainConfig, cache: Cache) -> "Recipe":
+    from megatron_dynemb.recipes.ranking.recipe import Ranking
+
+    return Ranking(config, training, cache)
+
+
+def _ranker_on_data() -> OnData:
+    from megatron_dynemb.recipes.ranking import commands
+
+    return commands
+
+
 RECIPES = {
     hstu.HSTUConfig.model: RecipeSpec(presets=hstu.PRESETS, load=_load_hstu, on_data=_hstu_on_data),
     dlrm.DlrmConfig.model: RecipeSpec(presets=dlrm.PRESETS, load=_load_dlrm),
+    ranking.HstuRankConfig.model: RecipeSpec(
+        presets=ranking.HSTU_PRESETS, load=_load_ranker, on_data=_ranker_on_data
+    ),
+    ranking.DlrmRankConfig.model: RecipeSpec(
+        presets=ranking.DLRM_PRESETS, load=_load_ranker, on_data=_ranker_on_data
+    ),
 }
 """By the name that config.json has. The first is the default."""
 DEFAULTS = {name: next(iter(spec.presets.values())) for name, spec in RECIPES.items()}

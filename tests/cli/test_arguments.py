@@ -59,7 +59,7 @@ def saved(launch):
         ("train --dropout 1", "from 0 to 0.99, got 1.0"),
         ("train --seed 4294967296", "from 0 to 4294967295"),
         ("train --task all", "--task: expected next-basket or leave-one-out"),
-        ("train --preset huge", "has the presets demo, long, movielens, not 'huge'"),
+        ("train --preset huge", "has the presets demo, long, movielens, deep, not 'huge'"),
         ("train --preset movielens", "needs --data"),
         ("train --preset movielens --data x --action-column y", "--action-column needs --actions"),
         ("train --user-column who", "--user-column needs --data"),

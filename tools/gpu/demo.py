@@ -1,6 +1,7 @@
-"""The main job: `dynemb train` on the groceries with the tables on the device, then `recommend`."""
+"""The main job: `dynemb train` of each recipe with the tables on the device, then `recommend`."""
 
 import json
+import random
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,34 @@ differ by 2e-4 in the loss."""
 TOLERANCES = {"loss": 1e-5, "grad_norm": 1e-4}
 RECOMMEND = "recommend", "demo", "--user", "900"
 
-_RECIPES = {"hstu": "--dropout 0", "dlrm": "--model dlrm"}
+_IMPRESSIONS = "impressions.csv"
+_RANKER = f"--objective rank --data {_IMPRESSIONS} --dropout 0 --user-dropout 0 --microbatches 2"
+_RECIPES = {
+    "hstu": "--dropout 0",
+    "dlrm": "--model dlrm",
+    "hstu-rank": _RANKER,
+    "dlrm-rank": f"--model dlrm --cross-layers 1 {_RANKER}",
+}
 _LAYOUTS = {"1-rank": "--ranks 1", "2-ranks": "--ranks 2", "cpu": "--ranks 2 --device cpu"}
 _SHORT = "--steps 3 --batch-size 8 --microbatches 2 --dim 4"
 _SHORT_OF = {"hstu": "--max-length 4 --negatives 8", "dlrm": "--mlp-width 4 --held-out-days 1"}
+
+
+def write_impressions(folder: Path) -> None:
+    """Writes the rankers' data: even items are clicked more."""
+    rng, lines = random.Random(0), ["user,item,time,clicked,price,tags"]
+    for second in range(2000):
+        item, tags = rng.randrange(100), "|".join(rng.sample("abcde", rng.randrange(3)))
+        clicked = int(rng.random() < 0.6 - 0.4 * (item % 2))
+        lines.append(f"{rng.randrange(40)},{item},{second},{clicked},{rng.random():.2f},{tags}")
+    (folder / _IMPRESSIONS).write_text("\n".join(lines))
 
 
 def runs(*, short: bool) -> dict[str, list[str]]:
     """The arguments of `dynemb` for each run, by the name of the folder that it writes."""
     flags = {"demo": f"{_SHORT} {_SHORT_OF['hstu']}" if short else ""}
     for recipe, own in _RECIPES.items():
-        size = f"{_SHORT} {_SHORT_OF[recipe]}" if short else f"--steps {STEPS}"
+        size = f"{_SHORT} {_SHORT_OF.get(recipe, '')}" if short else f"--steps {STEPS}"
         for name, layout in _LAYOUTS.items():
             flags[f"{recipe}-{name}"] = f"{own} {size} {layout} --log-interval 1"
     # The last --device wins. Without the first, a machine whose GPU has gone would use its CPU.

@@ -123,6 +123,7 @@ class Plan:
     def _demo(self) -> list[Job]:
         """The last one reads the first one's export."""
         posing = [] if self.on_gpu else ["tests.emulation.as_cuda", "1"]
+        demo.write_impressions(self.folder)
         commands = {**demo.runs(short=not self.on_gpu), "recommend": demo.RECOMMEND}
         return [
             self._job(name, "-m", *posing, "megatron_dynemb.cli", *words, folder=self.folder)

@@ -47,8 +47,8 @@ class Dlrm(nn.Module):
 
         vectors, width = len(modules) + 1, config.mlp_width
         self._pairs = [i * vectors + j for i in range(vectors) for j in range(i)]
-        self.bottom = _mlp([num_dense_features(config.recent_sales), width, config.dim])
-        self.top = _mlp([config.dim + len(self._pairs), width, width, 1])
+        self.bottom = mlp([num_dense_features(config.recent_sales), width, config.dim])
+        self.top = mlp([config.dim + len(self._pairs), width, width, 1])
 
     def prefetch(
         self, example: tuple[Batch, Tensor | None], *, next_step: bool
@@ -76,7 +76,7 @@ class Dlrm(nn.Module):
         return F.binary_cross_entropy_with_logits(logits_N, labels_N.float(), reduction="none")
 
 
-def _mlp(widths: Sequence[int]) -> nn.Sequential:
+def mlp(widths: Sequence[int]) -> nn.Sequential:
     layers = [nn.Linear(a, b) for a, b in itertools.pairwise(widths)]
     hidden = [each for layer in layers[:-1] for each in (layer, nn.ReLU())]
     return nn.Sequential(*hidden, layers[-1])

@@ -16,8 +16,9 @@ from megatron_dynemb.recipes.hstu.evaluation import prior
 from megatron_dynemb.recipes.hstu.preparing import Prepared, prepare
 from megatron_dynemb.recipes.prefixes import Prefixes
 from megatron_dynemb.recipes.run.cache import Cache
+from megatron_dynemb.recipes.run.choices import Choices
 from megatron_dynemb.recipes.run.folder import RunFolder
-from megatron_dynemb.recipes.run.settings import RunConfig, flag_of
+from megatron_dynemb.recipes.run.settings import RunConfig
 
 _RARE_REPEATS = 0.01
 _EVENTS_PER_ITEM_IF_DENSE = 100
@@ -60,20 +61,6 @@ class Facts:
         )
 
 
-class _Choices:
-    """Settings with their reasons. The user's own stand as they are."""
-
-    def __init__(self, given: Mapping[str, Any]) -> None:
-        self.values, self._given = dict(given), given
-        self.lines: list[str] = []
-
-    def add(self, reason: str, **settings: Any) -> None:
-        chosen = {name: value for name, value in settings.items() if name not in self._given}
-        self.values |= chosen
-        if flags := " ".join(_as_flag(*each) for each in chosen.items()):
-            self.lines.append(f"  {reason}:\n    {flags}")
-
-
 def choose(start: RunConfig, given: Mapping[str, Any], cache: Cache) -> tuple[RunConfig, str]:
     """Reads the log. Returns the settings, and a text that says what was chosen and why.
 
@@ -81,13 +68,12 @@ def choose(start: RunConfig, given: Mapping[str, Any], cache: Cache) -> tuple[Ru
         start: Has the settings that the user has `given`, and those that no rule decides.
     """
     assert isinstance(start.recipe, HSTUConfig)
-    facts, choices = Facts.of(prepare(start.recipe, start.training, cache)), _Choices(given)
+    facts, choices = Facts.of(prepare(start.recipe, start.training, cache)), Choices(given)
     _choose_model(facts, choices)
     if start.recipe.evicts_by_time:
         choices.add("Tables that evict by time keep no counts", negatives_by="uniform")
     _choose_training(facts, choices)
-    config = start.with_chosen({n: v for n, v in choices.values.items() if n not in given})
-    return config, "\n".join(["Settings from the data, which any flag overrides:", *choices.lines])
+    return choices.applied_to(start)
 
 
 def for_update(earlier: RunConfig, folder: RunFolder) -> dict[str, Any]:
@@ -97,7 +83,7 @@ def for_update(earlier: RunConfig, folder: RunFolder) -> dict[str, Any]:
     return {"prior_weight": weight, "epochs": _UPDATE_EPOCHS, "lr_scale": _UPDATE_LR_SCALE}
 
 
-def _choose_model(facts: Facts, choices: _Choices) -> None:
+def _choose_model(facts: Facts, choices: Choices) -> None:
     repeats = f"{facts.repeats:.1%} of the events repeat an item of their user"
     if facts.repeats >= _RARE_REPEATS:
         choices.add(f"{repeats}, which is worth learning", exclude_seen=False, repeat_head=True)
@@ -114,7 +100,7 @@ def _choose_model(facts: Facts, choices: _Choices) -> None:
     )
 
 
-def _choose_for_new_items(facts: Facts, choices: _Choices) -> None:
+def _choose_for_new_items(facts: Facts, choices: Choices) -> None:
     choices.add(
         "New items are found by their likeness to the latest ones",
         user_table=False,
@@ -140,7 +126,7 @@ def _choose_for_new_items(facts: Facts, choices: _Choices) -> None:
         )
 
 
-def _choose_training(facts: Facts, choices: _Choices) -> None:
+def _choose_training(facts: Facts, choices: Choices) -> None:
     values = choices.values
     events = facts.lengths.clip(max=values["max_length"]).mean() * facts.basket_size
     histories = min(_EVENTS_IN_A_STEP / events, len(facts.lengths))
@@ -163,9 +149,3 @@ def _choose_training(facts: Facts, choices: _Choices) -> None:
         choices.add(f"{validated:,} users are too few to validate on", steps=500)
     if values.get("patience") or "prior_weight" in values:
         choices.add("Co-visitation may improve the ranking", prior=True)
-
-
-def _as_flag(name: str, value: Any) -> str:
-    if isinstance(value, bool):
-        return flag_of(name if value else f"no_{name}")
-    return f"{flag_of(name)} {value:g}" if isinstance(value, float) else f"{flag_of(name)} {value}"

@@ -63,17 +63,7 @@ class HSTUConfig(TableConfig, LogConfig):
     table_weight_decay: float = setting(3.0, "of the rows that a step touches", low=0)
 
     def check(self, job: JobConfig) -> None:
-        for whole, part, size in (
-            ("dim", "heads", self.heads),
-            ("heads", "tensor_model_parallel_size", job.tensor_model_parallel_size),
-        ):
-            if (value := getattr(self, whole)) % size:
-                raise RecipeError(f"{flag_of(part)} {size} does not divide --{whole} {value}")
-        if self.blocks < job.pipeline_model_parallel_size:
-            raise RecipeError(
-                f"--pipeline-model-parallel-size {job.pipeline_model_parallel_size} is more than "
-                f"--blocks {self.blocks}"
-            )
+        check_split(job, dim=self.dim, heads=self.heads, blocks=self.blocks)
         for column, used in (("action_column", "actions"), ("category_column", "categories")):
             if getattr(self, column) and not getattr(self, used):
                 raise RecipeError(f"{flag_of(column)} needs --{used}")
@@ -89,6 +79,18 @@ class HSTUConfig(TableConfig, LogConfig):
             raise RecipeError("--prior-weight needs --prior")
         if self.prior and self.prior_weight is None and not training.patience:
             raise RecipeError("--prior needs a --prior-weight, or --patience to find one")
+
+
+def check_split(job: JobConfig, *, dim: int, heads: int, blocks: int) -> None:
+    """Raises `RecipeError` unless an HSTU of this size can be split as the job asks."""
+    for whole, value, part, size in (
+        ("dim", dim, "heads", heads),
+        ("heads", heads, "tensor_model_parallel_size", job.tensor_model_parallel_size),
+    ):
+        if value % size:
+            raise RecipeError(f"{flag_of(part)} {size} does not divide --{whole} {value}")
+    if blocks < (stages := job.pipeline_model_parallel_size):
+        raise RecipeError(f"--pipeline-model-parallel-size {stages} is more than --blocks {blocks}")
 
 
 PRESETS = {
@@ -128,6 +130,37 @@ PRESETS = {
             weight_decay=0.0,
             adam_beta2=0.98,
             clip_grad=0.0,
+        ),
+    ),
+    # For long histories of new items. It was tuned on the validation split of MovieLens-1M.
+    "deep": RunConfig(
+        recipe=HSTUConfig(
+            exclude_seen=True,
+            dim=128,
+            blocks=4,
+            max_length=100,
+            user_table=False,
+            repeat_head=False,
+            dropout=0.2,
+            block_dropout=0.1,
+            negatives=512,
+            negatives_by="uniform",
+            shared_negatives=True,
+            mask_seen=True,
+            prior=True,
+            normalize=True,
+            temperature=0.07,
+            table_lr=0.003,
+            table_weight_decay=0.0,
+        ),
+        training=TrainConfig(
+            steps=12_660,
+            patience=1266,
+            batch_size=32,
+            lr=0.003,
+            lr_decay_style="constant",
+            lr_warmup_fraction=0.002,
+            weight_decay=0.1,
         ),
     ),
 }

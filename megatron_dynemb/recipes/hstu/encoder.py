@@ -21,11 +21,14 @@ EPSILON = 1e-6
 
 @dataclass(frozen=True, kw_only=True)
 class Gaps:
-    """How far position t (rows) lies after position s (columns), in the sequences of a bucket."""
+    """How far position t (rows) lies after position s (columns), in the sequences of a bucket.
+
+    The first and the last field have R too, where the sequences differ in them.
+    """
 
     positions_LL: Tensor
     time_buckets_RLL: Tensor
-    is_future_LL: Tensor
+    is_hidden_LL: Tensor
 
     @classmethod
     def between(cls, seconds_RL: Tensor) -> "Gaps":
@@ -37,13 +40,26 @@ class Gaps:
         return cls(
             positions_LL=positions_LL.clamp(min=0),
             time_buckets_RLL=buckets_RLL,
-            is_future_LL=positions_LL < 0,
+            is_hidden_LL=positions_LL < 0,
+        )
+
+    @classmethod
+    def with_candidates(
+        cls, seconds_RL: Tensor, seen_RL: Tensor, is_candidate_RL: Tensor
+    ) -> "Gaps":
+        """A token sees itself, and the first `seen_RL` tokens that are no candidates."""
+        positions_RLL = seen_RL[:, :, None] - seen_RL[:, None, :]
+        is_other_LL = ~torch.eye(seen_RL.shape[1], dtype=torch.bool, device=seen_RL.device)
+        return cls(
+            positions_LL=positions_RLL.clamp(min=0),
+            time_buckets_RLL=cls.between(seconds_RL).time_buckets_RLL,
+            is_hidden_LL=((positions_RLL <= 0) | is_candidate_RL[:, None]) & is_other_LL,
         )
 
     def bias(self, weights: Tensor) -> Tensor:
         """Returns the causal bias RLL. `weights` has the time buckets, then position gaps."""
         by_position_LL = _take(weights, self.positions_LL + TIME_BUCKETS)
-        by_position_LL = by_position_LL.masked_fill(self.is_future_LL, MASKED)  # its SiLU is 0
+        by_position_LL = by_position_LL.masked_fill(self.is_hidden_LL, MASKED)  # its SiLU is 0
         return _take(weights, self.time_buckets_RLL) + by_position_LL
 
 

@@ -23,8 +23,12 @@ from megatron_dynemb.recipes.logs.scanning import Scan
 _NO_CATEGORY = pa.array(["", "(no genres listed)"], pa.large_string())
 
 
-def read_items(path: PathOrUrl, columns: Columns) -> Catalog:
-    """Reads a file with a row for each item. If `columns` do not fit it, usual names count."""
+def read_items(path: PathOrUrl, columns: Columns, *, strict: bool = False) -> Catalog:
+    """Reads a file with a row for each item. If `columns` do not fit it, usual names count.
+
+    Args:
+        strict: But not for the category.
+    """
     with Downloads() as downloads:
         request = ColumnRequest(
             {"item": None, "category": None, "name": None}, ("item", "category")
@@ -33,7 +37,8 @@ def read_items(path: PathOrUrl, columns: Columns) -> Catalog:
             named = replace(request, wanted=columns.wanted("item", *ITEM_ROLES))
             file = open_file(located(path), named, downloads)
         except LogError:
-            file = open_file(located(path), request, downloads)
+            with_any_item = replace(named, wanted=named.wanted | {"item": None})
+            file = open_file(located(path), with_any_item if strict else request, downloads)
         if not (scan := Scan([file], Columns(drop_missing=True))).rows:
             raise LogError(f"{path}: found no items")
         with scan.errors_with_location():

@@ -11,6 +11,8 @@ TIME_UNITS = ("days", "s", "ms", "us", "ns")
 SHAPES = ("events", "histories")
 EVENT_ROLES = ("user", "item", "time")
 ITEM_ROLES = ("category", "name")
+FEATURE = "feature "
+"""With a column's name, it is the role of a column whose cells keep their type."""
 
 # For each role, groups of names in order of preference, as `normalize_name` writes them.
 _USUAL_NAMES = {

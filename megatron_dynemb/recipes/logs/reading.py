@@ -24,9 +24,7 @@ from megatron_dynemb.recipes.logs.errors import LogError
 from megatron_dynemb.recipes.logs.formats.downloads import Downloads
 from megatron_dynemb.recipes.logs.formats.files import (
     File,
-    item_file,
-    located,
-    log_files,
+    events_and_items,
     open_file,
 )
 from megatron_dynemb.recipes.logs.ids import keys_of
@@ -97,10 +95,7 @@ def read_log(
 
 
 def _read(path: PathOrUrl, columns: Columns, items: PathOrUrl | None, downloads: Downloads) -> Log:
-    paths = log_files(located(path))
-    item_path = item_file(paths[0]) if items is None else located(items)
-    if item_path:
-        paths = [file for file in paths if file.resolve() != item_path.resolve()] or paths
+    paths, item_path = events_and_items(path, items)
     request = _event_request(columns, with_item_file=item_path is not None)
     files = [open_file(file, request, downloads) for file in paths]
     _check_times_in_all_or_none(files)

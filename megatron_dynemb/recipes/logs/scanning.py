@@ -11,6 +11,7 @@ from megatron_dynemb.recipes.logs.cells import text_of
 from megatron_dynemb.recipes.logs.columns import EVENT_ROLES, Columns
 from megatron_dynemb.recipes.logs.errors import BadValue, LogError, excerpt
 from megatron_dynemb.recipes.logs.formats.files import File, errors_with_path
+from megatron_dynemb.recipes.logs.formats.typed_file import Cells
 from megatron_dynemb.recipes.logs.ids import TextColumn, batch_keys
 from megatron_dynemb.recipes.logs.labels import Positives
 from megatron_dynemb.recipes.logs.times import TimeColumn, with_dates
@@ -31,51 +32,26 @@ class Scan:
         """The role that says which rows are events."""
         self.positives = self.judged and Positives(self.judged, columns.positive)
         self.times = TimeColumn(columns)
-        self._files, self._drop_missing = files, columns.drop_missing
+        self._files = files
         for file in files:
-            with self.errors_with_location([file]), errors_with_path(file.path):
-                for batch in _batches(file):
-                    self._add(self._handle_missing(self._without_negatives(batch)))
+            with errors_with_location([file]), errors_with_path(file.path):
+                for batch in batches_of(file):
+                    positives = self._without_negatives(batch)
+                    kept, dropped = without_missing(positives, may_drop=columns.drop_missing)
+                    self.dropped += dropped
+                    self._add(kept)
 
-    @contextlib.contextmanager
-    def errors_with_location(self, files: list[File] | None = None) -> Iterator[None]:
-        """Turns a `BadValue` into a `LogError` with the first line that holds the value."""
-        try:
-            yield
-        except BadValue as bad:
-            files = [file for file in files or self._files if bad.role in file.roles]
-            value = excerpt(bad.text) if bad.text else f"the {bad.role}"
-            for file in files:
-                if (row := _find_row(file, bad)) is not None:
-                    where = f"{file.path}, {file.location(row)}"
-                    break
-            else:  # one of several categories in a cell
-                file, where = files[0], str(files[0].path)
-            column = _column_name(file, bad.role)
-            raise LogError(f"{where}, column {column!r}: {value} {bad.problem}") from None
+    def errors_with_location(self) -> contextlib.AbstractContextManager[None]:
+        return errors_with_location(self._files)
 
-    def _without_negatives(self, batch: dict[str, pa.Array]) -> dict[str, pa.Array]:
+    def _without_negatives(self, batch: Cells) -> Cells:
         if not self.judged or not self.positives:
             return batch
         is_positive = self.positives.of(batch[self.judged])
         self.negatives += int((~is_positive).sum())
         return {role: cells.filter(is_positive) for role, cells in batch.items()}
 
-    def _handle_missing(self, batch: dict[str, pa.Array]) -> dict[str, pa.Array]:
-        for role in (*EVENT_ROLES, "basket"):
-            if role not in batch:
-                continue
-            cells = batch[role]
-            is_text = pa.types.is_string(cells.type)
-            missing = pc.equal(cells, "") if is_text else cells.is_null(nan_is_null=True)
-            if missing.true_count and not self._drop_missing:
-                raise BadValue(role, "", "is missing. Fill it in, or ask to drop missing rows")
-            if missing.true_count:
-                self.dropped += missing.true_count
-                batch = {name: column.filter(pc.invert(missing)) for name, column in batch.items()}
-        return batch
-
-    def _add(self, batch: dict[str, pa.Array]) -> None:
+    def _add(self, batch: Cells) -> None:
         rows = len(batch["item"])
         if not rows:
             return
@@ -88,7 +64,40 @@ class Scan:
             column.add(batch[role] if role in batch else pa.repeat("", rows))
 
 
-def _batches(file: File) -> Iterator[dict[str, pa.Array]]:
+@contextlib.contextmanager
+def errors_with_location(files: list[File]) -> Iterator[None]:
+    """Turns a `BadValue` into a `LogError` with the first line that holds the value."""
+    try:
+        yield
+    except BadValue as bad:
+        files = [file for file in files if bad.role in file.roles]
+        value = excerpt(bad.text) if bad.text else f"the {bad.role.partition(' ')[0]}"
+        for file in files:
+            if (row := _find_row(file, bad)) is not None:
+                where = f"{file.path}, {file.location(row)}"
+                break
+        else:  # one of several in a cell
+            file, where = files[0], str(files[0].path)
+        column = _column_name(file, bad.role)
+        raise LogError(f"{where}, column {column!r}: {value} {bad.problem}") from None
+
+
+def without_missing(batch: Cells, *, may_drop: bool) -> tuple[Cells, int]:
+    """Drops the rows that lack a user, an item, a time or a basket, and counts them."""
+    dropped = 0
+    for role in (role for role in (*EVENT_ROLES, "basket") if role in batch):
+        cells = batch[role]
+        is_text = pa.types.is_string(cells.type)
+        missing = pc.equal(cells, "") if is_text else cells.is_null(nan_is_null=True)
+        if missing.true_count and not may_drop:
+            raise BadValue(role, "", "is missing. Fill it in, or ask to drop missing rows")
+        if missing.true_count:
+            dropped += missing.true_count
+            batch = {name: column.filter(pc.invert(missing)) for name, column in batch.items()}
+    return batch, dropped
+
+
+def batches_of(file: File) -> Iterator[Cells]:
     for batch in file.batches():
         if "date" in batch:
             batch["time"] = with_dates(batch["time"], batch.pop("date"))
@@ -97,7 +106,9 @@ def _batches(file: File) -> Iterator[dict[str, pa.Array]]:
 
 def _find_row(file: File, bad: BadValue) -> int | None:
     start = 0
-    for batch in _batches(file):
+    for batch in batches_of(file):
+        if pa.types.is_nested(batch[bad.role].type):
+            return None
         row = pc.index(text_of(batch[bad.role]), bad.text).as_py()
         if row >= 0:
             return start + row

@@ -18,6 +18,7 @@ from megatron_dynemb.recipes.run.settings import (
     Settings,
     TrainConfig,
     flag_of,
+    flags_for,
     rule_of,
 )
 
@@ -105,9 +106,8 @@ class RunFolder:
                 f"release reads up to {VERSION}"
             )
         if (model := entries.get("model")) not in list(models):
-            raise RecipeError(
-                f"{str(self)!r} is a run of --model {model}, not {' or '.join(models)}"
-            )
+            wanted = " or ".join(map(flags_for, models))
+            raise RecipeError(f"{str(self)!r} is a run of {flags_for(model)}, not {wanted}")
         try:
             return RunConfig(
                 recipe=models[model](**entries["recipe"]),
@@ -201,7 +201,7 @@ def _oldest_version_for(config: RunConfig) -> int:
         for settings in (config.recipe, config.training)
         for option in fields(settings)
     )
-    return max(*needed, 2 if config.chosen else 1)
+    return max(*needed, config.recipe.since, 2 if config.chosen else 1)
 
 
 def _entries(config: RunConfig, *, version: int) -> dict[str, Any]:

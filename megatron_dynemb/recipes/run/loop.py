@@ -16,7 +16,7 @@ from megatron_dynemb.files import replacing
 from megatron_dynemb.recipes.run.early_stopping import EarlyStopping
 from megatron_dynemb.recipes.run.folder import RunFolder
 from megatron_dynemb.recipes.run.ownership import Claim
-from megatron_dynemb.recipes.run.recipe import Recipe
+from megatron_dynemb.recipes.run.recipe import ProgressiveRecipe, Recipe
 from megatron_dynemb.recipes.run.reports.printing import print_rank_0
 from megatron_dynemb.recipes.run.session import Schedule, Session, saved_step
 from megatron_dynemb.recipes.run.settings import JobConfig, RecipeError, RunConfig, TrainConfig
@@ -97,6 +97,9 @@ def _evaluate(session: Session, training: TrainConfig) -> None:
         recipe.calibrate(*predictor)
     if training.holdout == "last" or training.patience is not None:
         evaluation = recipe.evaluate(*predictor)
+    elif isinstance(recipe, ProgressiveRecipe):
+        session.finish("windows", recipe.summary_of_windows())
+        return
     if evaluation and training.patience is not None and not is_tested:
         warning = "This split has also chosen the model, so its scores flatter it."
         evaluation = replace(evaluation, remarks=[*evaluation.remarks, warning])

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 import torch
@@ -150,6 +150,20 @@ class ValidatingRecipe(Recipe, Protocol):
 
     def on_all_data(self) -> Self:
         """Returns the calibrated recipe with nothing held out."""
+
+
+@runtime_checkable
+class ProgressiveRecipe(Protocol):
+    """A recipe that can score its examples before it learns from them."""
+
+    windows: list[dict[str, Any]]
+    """What `score_ahead` has found so far, as plain values. Checkpoints carry it."""
+
+    def score_ahead(self, step: int, predict: Predict, place: Place) -> dict[str, float] | None:
+        """Returns the model's metrics on the window that begins after this step, if one does."""
+
+    def summary_of_windows(self) -> Evaluation | None:
+        """Is the result of a run that holds nothing out."""
 
 
 def examples_of_step(step: int, *, examples: int, batch_size: int, seed: int) -> Indices:

@@ -15,7 +15,7 @@ from megatron_dynemb.files import Location, remove_folder
 from megatron_dynemb.recipes.run.early_stopping import SLOW_FACTOR, EarlyStopping
 from megatron_dynemb.recipes.run.folder import RunFolder
 from megatron_dynemb.recipes.run.ownership import Claim
-from megatron_dynemb.recipes.run.recipe import Evaluation, ValidatingRecipe
+from megatron_dynemb.recipes.run.recipe import Evaluation, ProgressiveRecipe, ValidatingRecipe
 from megatron_dynemb.recipes.run.reports.curves import Curves
 from megatron_dynemb.recipes.run.reports.printing import Progress, as_tables, print_rank_0
 from megatron_dynemb.recipes.run.reports.table_counts import in_words, table_counts
@@ -24,6 +24,7 @@ from megatron_dynemb.recipes.run.stopping import StopRequests
 from megatron_dynemb.recipes.run.trainer import Trainer
 
 _FIRST_EPOCHS = 3
+_MAY_BE_SAVED = {"early_stopping", "windows"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +56,9 @@ class Session:
         self._job, self._folder, self._claim, self._resume = job, folder, claim, resume
         self._curves: Curves | None = None
         self._first_loss, self._explanation = math.inf, trainer.recipe.why_the_loss_rises
+        self._progressive = (
+            trainer.recipe if isinstance(trainer.recipe, ProgressiveRecipe) else None
+        )
         self._announce()
         fingerprint = trainer.recipe.fingerprint
         self._done = ranks.first("reading the checkpoint", lambda: saved_step(folder, fingerprint))
@@ -65,6 +69,8 @@ class Session:
                 raise RecipeError(f"another job has just saved in {str(folder)!r}: start again")
             if "early_stopping" in progress:
                 self.schedule = EarlyStopping(**progress["early_stopping"])
+            if self._progressive:
+                self._progressive.windows = progress["windows"]
         elif trainer.earlier is not None:
             trainer.go_on_from(trainer.earlier)
         ranks.first("opening the metrics", self._open_curves)
@@ -144,6 +150,10 @@ class Session:
     def _validate(self, step: int) -> dict[str, float] | None:
         """Returns the model's scores if any are due after this step. A best step is saved."""
         trainer, stopping, interval = self.trainer, self.schedule, self._job.eval_interval
+        if self._progressive and (
+            ahead := self._progressive.score_ahead(step, trainer.predict, trainer.place)
+        ):
+            return ahead
         is_asked = interval is not None and step % interval == 0 and step < self._last_step
         if not isinstance(stopping, EarlyStopping):
             if not is_asked:
@@ -173,6 +183,8 @@ class Session:
         progress: dict[str, Any] = {"step": step, "data": self.trainer.recipe.fingerprint}
         if isinstance(self.schedule, EarlyStopping):
             progress["early_stopping"] = asdict(self.schedule)
+        if self._progressive:
+            progress["windows"] = self._progressive.windows
         self.trainer.save(path, progress)
 
     def _open_curves(self) -> None:
@@ -201,7 +213,8 @@ class Session:
         if isinstance(plan, EarlyStopping):
             line += "  (best)" * (plan.best_step == step)
             line += "  (the rates now fall)" * (plan.slowed_after == step < self._last_step)
-        print_rank_0(f"validation  {line}")
+        is_ahead = self._progressive and self._progressive.windows
+        print_rank_0(f"{'next window' if is_ahead else 'validation'}  {line}")
 
 
 def saved_step(folder: RunFolder, fingerprint: str) -> int:
@@ -209,7 +222,7 @@ def saved_step(folder: RunFolder, fingerprint: str) -> int:
     if not holds_tables(folder.checkpoint):
         return 0
     progress = read_tree(Checkpoint(folder.checkpoint), "extra")
-    if not isinstance(progress, dict) or progress.keys() - {"early_stopping"} != {"step", "data"}:
+    if not isinstance(progress, dict) or progress.keys() - _MAY_BE_SAVED != {"step", "data"}:
         raise RecipeError(f"checkpoint {str(folder.checkpoint)!r} is not one of dynemb train")
     if progress["data"] != fingerprint:
         raise RecipeError(

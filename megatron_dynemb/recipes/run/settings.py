@@ -77,6 +77,11 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def flags_for(model: object) -> str:
+    """Returns the flags that choose the recipe of this name."""
+    return f"--model {model}".replace("-rank", " --objective rank")
+
+
 def rule_of(option: Field[Any]) -> Rule:
     return option.metadata["rule"]
 
@@ -189,7 +194,9 @@ class JobConfig(Settings):
 
     device: str = setting("auto", "auto is a GPU if there is one", choices=("auto", "cpu", "cuda"))
     microbatches: int = setting(
-        4, "on each data-parallel rank in a step; 1 with --patience and no pipeline"
+        4,
+        "on each data-parallel rank in a step; with no pipeline, 1 for --patience, --init-from "
+        "and rankers",
     )
     tensor_model_parallel_size: int = setting(1, "ranks that share each layer")
     pipeline_model_parallel_size: int = setting(1, "stages that share the layers")
@@ -213,7 +220,9 @@ class RecipeConfig(Settings):
     """A model's own settings. Importing a subclass must not import torch."""
 
     model: ClassVar[str]
-    """The value of `--model`."""
+    """Its name in config.json."""
+    since: ClassVar[int] = 1
+    """The first version of config.json that has it."""
 
     def check_training(self, training: TrainConfig) -> None:
         """Raises `RecipeError` if the model cannot be trained in this way."""

@@ -66,6 +66,17 @@ def log_files(path: Location) -> list[Location]:
     return known or files
 
 
+def events_and_items(
+    path: PathOrUrl, items: PathOrUrl | None
+) -> tuple[list[Location], Location | None]:
+    """Returns a log's files, and its file of items: the one that is given, or one beside it."""
+    paths = log_files(located(path))
+    item_path = item_file(paths[0]) if items is None else located(items)
+    if item_path:
+        paths = [file for file in paths if file.resolve() != item_path.resolve()] or paths
+    return paths, item_path
+
+
 def stamps_of(path: PathOrUrl) -> list[object]:
     """Returns what changes when a log's files do, without reading them."""
     files = log_files(located(path))
@@ -110,7 +121,17 @@ def open_file(path: Location, request: ColumnRequest, downloads: Downloads) -> F
         ):
             return HistoryFile(path, lines, request)
         implied = _IMPLIED_HEADERS.get(re.sub(f"{_COMPRESSED}$", "", path.name))
-        return TextFile(path, lines, request, implied)
+        return TextFile(path, lines, request, implied or _criteo_header(lines))
+
+
+def _criteo_header(lines: Lines) -> list[str] | None:
+    """Criteo's click logs have no header. Their test files have no label either."""
+    numbers, ids = (f"I{n}" for n in range(1, 14)), (f"C{n}" for n in range(1, 27))
+    for label, first in ((["label"], r"[01]\t"), ([], "")):
+        pattern = first + r"(-?[0-9]*\t){13}([0-9a-f]{8})?(\t([0-9a-f]{8})?){25}\r?\n?"
+        if lines.head and re.fullmatch(pattern, lines.head[0][1]):
+            return [*label, *numbers, *ids]
+    return None
 
 
 @contextlib.contextmanager

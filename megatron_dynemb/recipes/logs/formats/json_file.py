@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from megatron_dynemb.files import Location
 from megatron_dynemb.recipes.arrays import Ints
-from megatron_dynemb.recipes.logs.columns import ColumnRequest
+from megatron_dynemb.recipes.logs.columns import FEATURE, ColumnRequest
 from megatron_dynemb.recipes.logs.errors import LogError
 from megatron_dynemb.recipes.logs.formats.lines import Lines
 from megatron_dynemb.recipes.logs.formats.typed_file import Cells, TypedFile
@@ -36,7 +36,7 @@ class JsonFile(TypedFile):
         lines = self._lines.filled()
         while some := [*islice(lines, _ROWS)]:
             rows, numbers = [_parse(*line) for line in some], [number for number, _ in some]
-            cells = {role: _column(self._name(role), rows, numbers) for role in self.roles}
+            cells = {role: _column(role, self._name(role), rows, numbers) for role in self.roles}
             yield cells, np.array(numbers)
 
 
@@ -50,8 +50,10 @@ def _parse(number: int, line: str) -> dict[str, Any]:
     return row
 
 
-def _column(name: str, rows: list[dict[str, Any]], numbers: list[int]) -> pa.Array:
+def _column(role: str, name: str, rows: list[dict[str, Any]], numbers: list[int]) -> pa.Array:
     def text(value: Any, number: int) -> str | None:
+        if isinstance(value, list | dict) and role.startswith(FEATURE):
+            return json.dumps(value)
         if isinstance(value, list | dict):
             raise LogError(f"line {number}, column {name!r}: expected a value, or a list of values")
         return json.dumps(value) if isinstance(value, bool) else value

@@ -59,7 +59,7 @@ class TextFile:
                 quotes_checked = True
             batch = {r: text_of(_unquoted(cells[index])) for r, index in self.roles.items()}
             is_header = pc.and_(pc.equal(batch[role], name), name != "")
-            skipped = pc.or_(_is_empty_row(batch["item"], cells), is_header)
+            skipped = pc.or_(_is_empty_row(batch[role], cells), is_header)
             if pc.any(skipped).as_py():
                 batch = {r: text.filter(pc.invert(skipped)) for r, text in batch.items()}
             yield batch
@@ -73,7 +73,7 @@ class TextFile:
 
     def _header_marker(self) -> tuple[str, str]:
         """Returns the role and the text that mark a repeat of the header, as `cat` leaves it."""
-        role = "time" if "time" in self.roles else "item"
+        role = next(each for each in ("time", "item", *self.roles) if each in self.roles)
         return role, self.header[self.roles[role]]
 
     def _python_rows(self, *, strict: bool = False) -> Iterator[Row]:
@@ -149,8 +149,8 @@ class TextFile:
         return [pc.list_element(cells, index) for index in range(len(self.header))]
 
 
-def _is_empty_row(items: pa.Array, cells: list[pa.Array]) -> pa.BooleanArray:
-    empty = pc.equal(items, "")
+def _is_empty_row(some: pa.Array, cells: list[pa.Array]) -> pa.BooleanArray:
+    empty = pc.equal(some, "")
     if empty.true_count:
         for column in cells:
             empty = pc.and_(empty, pc.equal(trimmed(column), ""))

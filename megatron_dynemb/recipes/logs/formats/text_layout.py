@@ -114,6 +114,8 @@ def _layout_by_positions(separator: str, rows: list[Row], request: ColumnRequest
         raise LogError(f"line {number}: {error}{advice * may_be_histories}") from None
     if "time" in roles:
         is_data = (time := cells[roles["time"]]) in MISSING or bool(_LIKE_A_TIME.fullmatch(time))
+    elif "label" in roles:
+        is_data |= re.fullmatch(r"-?[0-9.]+|true|false", cells[roles["label"]].lower()) is not None
     if not is_data:
         return Layout(separator, cells, roles, skipped=number)
     header = [""] * len(cells)

@@ -1,6 +1,7 @@
 """What the formats with typed cells have in common. A row with a list of items is many events."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +10,7 @@ import pyarrow.compute as pc
 from megatron_dynemb.files import Location
 from megatron_dynemb.recipes.arrays import Ints
 from megatron_dynemb.recipes.logs.cells import is_list, text_of
+from megatron_dynemb.recipes.logs.columns import FEATURE, ColumnRequest
 from megatron_dynemb.recipes.logs.errors import LogError
 
 Cells = dict[str, pa.Array]
@@ -62,6 +64,20 @@ class TypedFile:
             )
 
 
+class MemoryFile(TypedFile):
+    """A table that a program has passed. Messages call it `name`."""
+
+    _unit = "row"
+
+    def __init__(self, name: str, table: pa.Table, request: ColumnRequest) -> None:
+        self.path, self.header, self._table = Path(name), table.column_names, table
+        self.roles = request.match(self.header)
+
+    def _stored_batches(self) -> Iterator[tuple[Cells, Ints]]:
+        cells = {role: self._table.column(at).combine_chunks() for role, at in self.roles.items()}
+        yield cells, np.arange(len(self._table)) + 1
+
+
 def _lengths(lists: pa.Array) -> Ints:
     return pc.list_value_length(lists).fill_null(0).to_numpy()
 
@@ -70,6 +86,8 @@ def _read(role: str, name: str, cells: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()
     kind = cells.type
+    if role.startswith(FEATURE):
+        return cells
     if role == "time" and any(
         test(kind) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_timestamp)
     ):

@@ -1,0 +1,1 @@
+"""Reads a table of examples into arrays in time order, with the history of each user."""

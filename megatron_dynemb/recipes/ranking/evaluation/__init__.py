@@ -1,0 +1,1 @@
+"""Scores predicted labels, beside baselines that learn from the same examples."""

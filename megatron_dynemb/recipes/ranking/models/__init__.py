@@ -1,0 +1,1 @@
+"""The two rankers, each with the collation of its microbatches."""
