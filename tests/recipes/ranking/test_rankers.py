@@ -8,7 +8,7 @@ import torch
 
 import megatron_dynemb as de
 from megatron_dynemb.recipes.ranking.config import DlrmRankConfig, HstuRankConfig
-from megatron_dynemb.recipes.ranking.models import hstu
+from megatron_dynemb.recipes.ranking.models import dlrm, hstu
 from megatron_dynemb.recipes.ranking.recipe import Ranking
 from megatron_dynemb.recipes.ranking.serving import logits_of
 from megatron_dynemb.recipes.run.recipe import Place, to_device
@@ -53,6 +53,7 @@ def randomized(recipe):
 @pytest.mark.parametrize("kind", KINDS)
 def test_logits_and_losses_are_the_references_in_any_batch(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(hstu, "_CANDIDATES_IN_A_SEQUENCE", 3)
+    monkeypatch.setattr(dlrm, "_FLOATS_IN_CACHE", 500)
     recipe = recipe_of(kind, LOG, tmp_path)
     model, examples = randomized(recipe), recipe._trained
     reference = Reference(model, LOG)
@@ -83,6 +84,11 @@ def test_a_label_changes_no_bit_until_a_later_second(kind, flipped, tmp_path):
     assert changed and all(
         e["user"] == event["user"] and e["time"] > event["time"] for e in changed
     )
+
+
+def test_the_interaction_has_the_gradient_of_its_products():
+    x = torch.randn(3, 4 * 2, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(dlrm.DotInteraction(4, 2), x)
 
 
 def test_many_candidates_share_one_history_and_do_not_see_each_other(tmp_path):

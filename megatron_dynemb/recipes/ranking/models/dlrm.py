@@ -5,6 +5,7 @@ Shapes: N examples, V vectors of an example, D their width, W = V D, F numbers, 
 
 import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,8 @@ from megatron_dynemb.recipes.ranking.features import Features
 from megatron_dynemb.recipes.ranking.models.shared import Microbatch, RankingModel, jagged_of
 from megatron_dynemb.recipes.run.settings import RecipeError, TrainConfig
 
+_FLOATS_IN_CACHE = 1 << 20
+
 
 @dataclass(frozen=True, kw_only=True)
 class DlrmInputs:
@@ -28,6 +31,23 @@ class DlrmInputs:
     numbers_NF: Tensor
 
 
+class _PairProducts(torch.autograd.Function):
+    """Its backward is one product with a symmetric matrix, where autograd would take two."""
+
+    @staticmethod
+    def forward(context: Any, x_NVD: Tensor, pairs_P: Tensor, places_VV: Tensor) -> Tensor:
+        context.save_for_backward(x_NVD, places_VV)
+        return (x_NVD @ x_NVD.mT).flatten(1).gather(1, pairs_P.expand(len(x_NVD), -1))
+
+    @staticmethod
+    def backward(context: Any, grad_NP: Tensor) -> tuple[Tensor, None, None]:
+        x_NVD, places_VV = context.saved_tensors
+        grad_NVV = grad_NP.gather(1, places_VV.flatten().expand(len(x_NVD), -1))
+        grad_NVV = grad_NVV.unflatten(1, places_VV.shape)
+        grad_NVV.diagonal(dim1=1, dim2=2).zero_()
+        return grad_NVV @ x_NVD, None, None
+
+
 class DotInteraction(nn.Module):
     """Returns the first vector, and the product of each pair."""
 
@@ -35,13 +55,14 @@ class DotInteraction(nn.Module):
         super().__init__()
         self.dim, self.width = dim, dim + vectors * (vectors - 1) // 2
         rows_P, columns_P = torch.tril_indices(vectors, vectors, -1)
-        self._pairs_P = rows_P * vectors + columns_P
+        places_VV = torch.zeros(vectors, vectors, dtype=torch.int64)
+        places_VV[rows_P, columns_P] = places_VV[columns_P, rows_P] = torch.arange(len(rows_P))
+        self._indices = [rows_P * vectors + columns_P, places_VV]  # No checkpoint needs them.
 
     def forward(self, x_NW: Tensor) -> Tensor:
         x_NVD = x_NW.unflatten(1, (-1, self.dim))
-        self._pairs_P = self._pairs_P.to(x_NW.device)
-        pairs_NP = self._pairs_P.expand(len(x_NW), -1)
-        return torch.cat([x_NVD[:, 0], (x_NVD @ x_NVD.mT).flatten(1).gather(1, pairs_NP)], 1)
+        self._indices = [each.to(x_NW.device) for each in self._indices]
+        return torch.cat([x_NVD[:, 0], _PairProducts.apply(x_NVD, *self._indices)], 1)
 
 
 class CrossNetwork(nn.Module):
@@ -100,4 +121,9 @@ class DlrmRanker(RankingModel):
         rows = self._without_some_users(rows.unflatten(1, (-1, self.config.dim))).flatten(1)
         dense_ND = self.bottom(microbatch.inputs.numbers_NF.to(rows.dtype))
         x_NW = torch.cat([dense_ND, dropout(rows, self.config.dropout * self.training)], 1)
-        return self._output(self.top(self.interaction(x_NW)), microbatch)
+        # A CPU is faster on as many examples at a time as keep their products in its cache.
+        parts = (
+            x_NW.split(_FLOATS_IN_CACHE // self.interaction.width + 1) if x_NW.is_cpu else [x_NW]
+        )
+        logits_NL = torch.cat([self.top(self.interaction(each)) for each in parts])
+        return self._output(logits_NL, microbatch)
