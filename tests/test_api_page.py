@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import megatron_dynemb as de
-from megatron_dynemb import layers, mcore, torchrec
+from megatron_dynemb import layers, mcore, recipes, torchrec
 from megatron_dynemb.nn.table_base import TableBase
 
 PAGE = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
-PACKAGES = {"de": de, "layers": layers, "mcore": mcore, "torchrec": torchrec}
+PACKAGES = {"de": de, "layers": layers, "mcore": mcore, "recipes": recipes, "torchrec": torchrec}
 CLASSES = {
     "table": de.Table,
     "embedding": de.Embedding,
@@ -21,6 +21,8 @@ CLASSES = {
     "collection": de.EmbeddingCollection,
     "memory": layers.NgramMemory,
     "optimizer": de.EmbeddingOptimizer,
+    "recommender": recipes.Recommender,
+    "ranker": recipes.Ranker,
 }
 OWNERS = PACKAGES | CLASSES
 MENTIONS = re.findall(rf"`({'|'.join(OWNERS)})\.(\w+)(\([^`]*\))?`", PAGE)

@@ -8,6 +8,7 @@ import itertools
 import mmap
 import os
 import tempfile
+import threading
 import weakref
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,6 +27,7 @@ BLOCK_BYTES = 1 << 23
 _LARGE_BYTES = 1 << 26
 _SAMPLES_FOR_A_PART = 32
 _large_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+_large_maps_lock = threading.Lock()
 
 
 class Spool:
@@ -79,7 +81,10 @@ def _disk_errors() -> Iterator[None]:
 
 def _tracked(array: np.memmap) -> Array:
     if array.nbytes >= _LARGE_BYTES and isinstance(array.base, mmap.mmap):
-        _large_maps.add(array.base)
+        with contextlib.suppress(AttributeError, OSError):  # where there are no huge pages
+            array.base.madvise(mmap.MADV_NOHUGEPAGE)  # or reading one value maps 2 MiB
+        with _large_maps_lock:
+            _large_maps.add(array.base)
     return np.asarray(array)
 
 
@@ -93,7 +98,9 @@ def release_pages() -> None:
     The system keeps those pages cached while it has room. Schedulers count resident pages against
     a job's memory, even though the system could drop them.
     """
-    for each in [*_large_maps]:
+    with _large_maps_lock:
+        maps = [*_large_maps]
+    for each in maps:
         each.madvise(mmap.MADV_DONTNEED)
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from megatron_dynemb.files import locate, stamp_of
 from megatron_dynemb.recipes.arrays import Ints
-from megatron_dynemb.recipes.disk_arrays import bounds_of
+from megatron_dynemb.recipes.disk_arrays import blocks, bounds_of
 from megatron_dynemb.recipes.logs import Columns, LogError
 from megatron_dynemb.recipes.logs.dates import SECOND
 from megatron_dynemb.recipes.logs.errors import BadValue
@@ -19,6 +19,8 @@ from megatron_dynemb.recipes.logs.times import TimeColumn
 from megatron_dynemb.recipes.options import NO_COLUMN, LogConfig, TableConfig
 from megatron_dynemb.recipes.run.folder import RunFolder
 from megatron_dynemb.recipes.run.settings import RecipeError, TrainConfig
+
+_FEWEST_LIVE_EVENTS = 10
 
 
 @contextlib.contextmanager
@@ -38,7 +40,7 @@ def columns_of(config: LogConfig) -> Columns:
         date_order=config.date_order,
         time_unit=config.time_unit,
         drop_missing=config.drop_missing,
-        positive=None if config.label_column == NO_COLUMN else config.positive,
+        positive=config.positive,
         shape=config.shape,
         merge_categories=config.merge_categories,
     )
@@ -59,6 +61,21 @@ def check_times(config: TableConfig, training: TrainConfig, *, has_times: bool) 
     for flag, value in (("--split-at", training.split_at), ("--ttl", config.ttl)):
         if value and not has_times:
             raise RecipeError(f"{flag} needs a log with times")
+
+
+def check_clock(config: TableConfig, micros: Ints) -> None:
+    """A few events with a date far ahead would make all other rows expire."""
+    if config.ttl_seconds is None:
+        return
+    last = bounds_of(micros)[1] // SECOND
+    live = sum(
+        int((each // SECOND > last - config.ttl_seconds).sum()) for (each,) in blocks(micros)
+    )
+    if live < _FEWEST_LIVE_EVENTS <= len(micros) // 10:
+        problem = (
+            f"only {live} events are within --ttl {config.ttl} of the last, at {date_of(last)}"
+        )
+        raise RecipeError(f"{problem}, so nearly all rows would expire. Is that date wrong?")
 
 
 def check_times_alike(run: RunFolder, *, had_times: bool, has_times: bool) -> None:

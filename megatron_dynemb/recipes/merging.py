@@ -1,5 +1,6 @@
 """Adds new events to the histories that a run has."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,6 +54,25 @@ def merged(learned: Prefixes, new: Baskets) -> Merged:
         np.minimum.at(lengths, keys.searchsorted(its_keys[had >= 0]), before)
     baskets = Baskets.from_events(**{name: spool.finish() for name, spool in spools.items()})
     return Merged(baskets=baskets, learned=lengths, repeated=repeated)
+
+
+def continuations(old: Baskets, new: Baskets) -> Baskets:
+    """Cuts off the old histories if each user that both have starts with theirs in `new`.
+
+    Without times, only that tells a log that has grown from one that has new events alone.
+    """
+    before, theirs = Prefixes.whole(old), Prefixes.whole(new)
+    spools: dict[str, Spool] = defaultdict(Spool)
+    for users in theirs.user_blocks():
+        numbers, events = find(old.user_keys, new.user_keys[users]), _flat(theirs, users)
+        owners, had = theirs.events(users).owners, before.events(numbers[numbers >= 0])
+        lengths = np.bincount(np.flatnonzero(numbers >= 0)[had.owners], minlength=len(users))
+        is_old = np.arange(len(owners)) - owners.searchsorted(owners) < lengths[owners]
+        if not np.array_equal(events["items"][is_old], old.items[had.places]):
+            return new
+        for name, cells in events.items():
+            spools[name].append(cells[~is_old])
+    return Baskets.from_events(**{name: spool.finish() for name, spool in spools.items()})
 
 
 def _flat(histories: Prefixes, users: Ints) -> Event:

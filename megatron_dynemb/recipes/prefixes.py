@@ -1,5 +1,6 @@
 """The beginnings of users' histories, which is what a split leaves. Nothing is copied."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -65,10 +66,9 @@ class Prefixes:
         """Yields all users in order, as many at a time as have a block's worth of baskets."""
         offsets = self.baskets.user_offsets
         cuts = offsets.searchsorted(range(0, offsets[-1], _BASKETS_AT_ONCE))
-        for start, stop in zip(cuts, [*cuts[1:], len(self.lengths)], strict=True):
-            if start < stop:
-                yield np.arange(start, stop)
-                release_pages()
+        for start, stop in itertools.pairwise(np.unique([*cuts, len(self.lengths)])):
+            yield np.arange(start, stop)
+            release_pages()
 
     def item_counts(self, keys: Ints) -> Ints:
         """Returns how many baskets have each of `keys`, which are all items in ascending order."""

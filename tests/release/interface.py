@@ -16,7 +16,7 @@ from typing import Never
 from unittest import mock
 
 import megatron_dynemb as de
-from megatron_dynemb import cli, layers, mcore, torchrec
+from megatron_dynemb import cli, layers, mcore, recipes, torchrec
 from megatron_dynemb.cli.train import PRESETS
 from megatron_dynemb.recipes.run.folder import RunFolder
 
@@ -25,6 +25,7 @@ MODULES = {
     "megatron_dynemb": de.__all__,
     "megatron_dynemb.mcore": mcore.__all__,
     "megatron_dynemb.layers": layers.__all__,
+    "megatron_dynemb.recipes": recipes.__all__,
     "megatron_dynemb.torchrec": torchrec.__all__,
     # The imports that the manual shows, and the classes of what they return.
     "megatron_dynemb.cli": ["main"],

@@ -119,8 +119,8 @@ def on_rank(config: DlrmRankConfig, folder: Path) -> None:
             dist.barrier()
             seconds[name].append(time.perf_counter() - start)
     if dist.get_rank() == 0:
-        medians = {name: statistics.median(each[WARM_UP:]) for name, each in seconds.items()}
-        (folder / "seconds.json").write_text(json.dumps(medians))
+        means = {name: statistics.fmean(each[WARM_UP:]) for name, each in seconds.items()}
+        (folder / "seconds.json").write_text(json.dumps(means))
 
 
 def main() -> None:

@@ -48,7 +48,8 @@ def lead_of(first: Path, second: Path) -> str:
     """The standard error of the difference between two runs' AUCs, on their test split."""
     config, terms = RunFolder(first).read_config(CONFIG_CLASSES), []
     examples = prepare(config, Cache()).examples
-    test = examples[-int(np.ceil(len(examples) / 10)) :]
+    size = int(np.ceil(len(examples) * config.settings()["held_out"]))
+    test = examples[-size * config.training.held_out :][:size]
     for run in (first, second):
         logits = logits_of(FinishedRanker(RunFolder(run)).model(), test)
         users = np.unique(test.users_N, return_inverse=True)[1]
@@ -64,7 +65,9 @@ def main() -> None:
     )
     parser.add_argument("--out", type=Path, default=Path("runs/ranking"))
     arguments, flags = parser.parse_known_args()
-    arguments.out.mkdir(parents=True, exist_ok=True)
+    if arguments.out.exists():
+        raise SystemExit(f"{arguments.out} exists, and resuming its runs would spoil the times")
+    arguments.out.mkdir(parents=True)
     for name in arguments.only:
         data, lines, remarks = data_flags(name, arguments.folder, arguments.out), {}, []
         runs = {model: arguments.out / f"{name}-{model}" for model in ("hstu", "dlrm")}

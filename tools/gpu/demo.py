@@ -12,7 +12,7 @@ TOLERANCES = {"loss": 1e-5, "grad_norm": 1e-4}
 RECOMMEND = "recommend", "demo", "--user", "900"
 
 _IMPRESSIONS = "impressions.csv"
-_RANKER = f"--objective rank --data {_IMPRESSIONS} --dropout 0 --user-dropout 0 --microbatches 2"
+_RANKER = f"--objective rank --data {_IMPRESSIONS} --microbatches 2"
 _RECIPES = {
     "hstu": "--dropout 0",
     "dlrm": "--model dlrm",

@@ -14,6 +14,7 @@ from megatron_dynemb.recipes.hstu.serving.lists import Request
 from megatron_dynemb.recipes.hstu.serving.run import FinishedRun
 from megatron_dynemb.recipes.logs.dates import SECOND
 from megatron_dynemb.recipes.logs.reading import during
+from megatron_dynemb.recipes.merging import continuations
 from megatron_dynemb.recipes.prefixes import Prefixes
 from megatron_dynemb.recipes.run.cache import Cache
 from megatron_dynemb.recipes.run.folder import RunFolder
@@ -54,6 +55,10 @@ def evaluate(folder: RunFolder, changes: Mapping[str, Any]) -> tuple[str, Evalua
     summary = preparing.describe(
         str(config.data), log, data, Prefixes.whole(data.baskets).repeats()
     )
+    if not run.data.has_times:
+        data = replace(data, baskets=continuations(run.data.baskets, data.baskets))
+        if not data.baskets.num_users:
+            raise RecipeError(f"the run has all events of {config.data} already")
     return summary + note, later.evaluate(run, data, _request_of(config))
 
 

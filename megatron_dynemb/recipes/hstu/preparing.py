@@ -15,8 +15,10 @@ from megatron_dynemb.recipes.baskets import Baskets
 from megatron_dynemb.recipes.hstu.config import HSTUConfig
 from megatron_dynemb.recipes.hstu.data import Data
 from megatron_dynemb.recipes.logs import Log, read_log
+from megatron_dynemb.recipes.logs.dates import SECOND
 from megatron_dynemb.recipes.logs.reading import during
-from megatron_dynemb.recipes.merging import merged
+from megatron_dynemb.recipes.merging import continuations, merged
+from megatron_dynemb.recipes.options import NO_COLUMN
 from megatron_dynemb.recipes.prefixes import Prefixes
 from megatron_dynemb.recipes.run.cache import Cache
 from megatron_dynemb.recipes.run.folder import RunFolder, read_json, write_json
@@ -69,6 +71,8 @@ def read(config: HSTUConfig) -> Log:
 
 def read_histories(run: HSTUConfig, path: str, flags: Mapping[str, Any]) -> Log:
     """Reads a log as the run's was read, but for `flags`. The run has the items' attributes."""
+    if flags.get("label_column") == NO_COLUMN:
+        flags = {"positive": None, **flags}
     config = replace(run, data=path, items=None, name_column=None, category_column=None, **flags)
     return read(config)
 
@@ -97,6 +101,8 @@ def describe(name: str, log: Log, data: Data, repeats: float) -> str:
 def _write(config: HSTUConfig, training: TrainConfig, folder: Path) -> None:
     log, notes = read(config), []
     log_flags.check_times(config, training, has_times="time" in log.columns)
+    log_flags.check_clock(config, log.micros)
+    split = None
     if training.split_at:
         split = log_flags.split_time(training.split_at, config, log.micros)
         log, later = during(log, end=split), during(log, start=split)
@@ -107,7 +113,7 @@ def _write(config: HSTUConfig, training: TrainConfig, folder: Path) -> None:
     description = describe(config.data or complete_journey.NAME, log, data, repeats)
     learned = np.zeros(data.baskets.num_users, np.int64)
     if training.init_from:
-        data, learned, note = _after(RunFolder(locate(training.init_from)), data)
+        data, learned, note = _after(RunFolder(locate(training.init_from)), data, split)
         notes.append(note)
     fingerprint = data.fingerprint() + (fingerprint_of(learned) if training.init_from else "")
     data.save_for_mapping(folder / "data")
@@ -116,9 +122,13 @@ def _write(config: HSTUConfig, training: TrainConfig, folder: Path) -> None:
     write_json(folder / "summary.json", summary | {"description": "\n".join([description, *notes])})
 
 
-def _after(earlier: RunFolder, new: Data) -> tuple[Data, Ints, str]:
+def _after(earlier: RunFolder, new: Data, split: int | None) -> tuple[Data, Ints, str]:
     """Returns the run's data with the new, how much of it the run has learned, and a summary."""
     old, run = Data.from_export(earlier.export), earlier.read_config({"hstu": HSTUConfig})
+    last = disk_arrays.bounds_of(old.baskets.seconds)[1]
+    if split is not None and split <= last * SECOND:
+        problem = f"{str(earlier)!r} has events up to {log_flags.date_of(last)}"
+        raise RecipeError(f"{problem}, so --split-at must be later")
     new, notes = _in_the_form_of(old, new, earlier)
     learned = Prefixes.whole(old.baskets)
     for _ in range(run.training.never_learned):
@@ -148,6 +158,7 @@ def _in_the_form_of(old: Data, new: Data, run: RunFolder) -> tuple[Data, list[st
     if old.baskets.actions is not None and baskets.actions is None:
         raise RecipeError(f"the log of {str(run)!r} had actions, and this one has none")
     if not old.has_times:
+        baskets = continuations(old.baskets, baskets)
         start = disk_arrays.bounds_of(old.baskets.seconds)[1] + 1
         baskets = replace(
             baskets, seconds=disk_arrays.transformed(lambda s: s + start, baskets.seconds)

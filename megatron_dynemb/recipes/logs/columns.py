@@ -27,14 +27,13 @@ _USUAL_NAMES = {
         "businessid gameid newsid",
         "sku skuid asin isbn stockcode productcode itemcode",
         "item product movie article song track book video",
-        "parentasin itemids productids items products",
+        "parentasin",
     ),
     "time": (
         "timestamp ts datetime eventtime eventtimestamp transactiontimestamp unixtime "
         "unixtimestamp unixreviewtime timestampms tsms timems epoch",
         "time",
         "date eventdate orderdate purchasedate transactiondate invoicedate createdat tdat",
-        "timestamps",
     ),
     "action": ("action actiontype eventtype behaviortype behavior", "event", "rating"),
     "category": (
@@ -100,6 +99,8 @@ class ColumnRequest:
     wanted: dict[str, str | int | None]
     required: tuple[str, ...]
     shape: str | None = None
+    has_header: bool | None = None
+    """False if the first row is known to be data."""
 
     @property
     def is_for_events(self) -> bool:
@@ -119,7 +120,7 @@ class ColumnRequest:
                 given = self.wanted[role]
                 problem = f"{role} column" if given is None else f"column {given!r} for the {role}"
                 raise LogError(
-                    f"found no {problem} among {_listed(header)}. "
+                    f"found no {problem} among {listed(header)}. "
                     f"Give the {role} column's name, or its position from 1"
                     + (", or say that there are no times" if role == "time" else "")
                 )
@@ -181,5 +182,5 @@ def _at_most_one(role: str, indices: list[int], header: Sequence[str]) -> dict[s
     return {role: indices[0]} if indices else {}
 
 
-def _listed(header: Sequence[str]) -> str:
+def listed(header: Sequence[str]) -> str:
     return ", ".join(map(excerpt, header[:30])) + (", ..." if len(header) > 30 else "")

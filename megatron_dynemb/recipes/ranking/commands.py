@@ -58,7 +58,11 @@ def choose(start: RunConfig, given: Mapping[str, Any], cache: Cache) -> tuple[Ru
 
 def for_update(earlier: RunConfig, folder: RunFolder) -> dict[str, Any]:
     one_pass = {"order": "time", "epochs": 1.0, "lr_decay_style": "constant"}
-    return one_pass | {"lr_scale": 0.5, "windows": RankConfig.windows}
+    return one_pass | {
+        "lr_scale": 0.5,
+        "windows": RankConfig.windows,
+        "held_out": RankConfig.held_out,
+    }
 
 
 def evaluate_split(folder: RunFolder, config: RunConfig, cache: Cache) -> Evaluation:

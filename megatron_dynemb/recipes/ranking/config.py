@@ -34,7 +34,7 @@ class RankConfig(TableConfig, LogConfig):
         "with time, one pass that scores each window before it learns from it",
         choices=("shuffled", "time"),
     )
-    windows: int = setting(10, "into which --order time cuts the pass", high=10_000)
+    windows: int = setting(10, "into which --order time cuts the pass", low=2, high=10_000)
     held_out: float = setting(0.1, "the share of examples in the test split", low=1e-6, high=0.45)
     dim: int = setting(16, "the width of the rows", high=2**16, shapes_model=True)
     max_length: int = setting(
@@ -55,6 +55,8 @@ class RankConfig(TableConfig, LogConfig):
             raise RecipeError("a ranker takes no --patience: tune --epochs with --validate")
         if self.order == "time" and (training.epochs or 0) > 1:
             raise RecipeError("--order time is one pass, so it takes no more --epochs than 1")
+        if training.holdout == "none" and self.held_out != RankConfig.held_out:
+            raise RecipeError("--held-out has no use with --holdout none or --split-at")
         if self.order != "time" and self.windows != RankConfig.windows:
             raise RecipeError("--windows needs --order time")
 

@@ -69,7 +69,7 @@ class Ranking:
     def microbatches(self, model: RankingModel, place: Place, step: int) -> Sequence[Microbatch]:
         size = self.training.batch_size
         if self.config.order == "time":
-            return self._shared_out(self._trained[(step - 1) * size : step * size], place)
+            return self._shared_out(self._trained[(step - 1) * size : step * size], place, step)
         # Runs of examples are shuffled. A user's run shares a history, and the runs fit in memory.
         run = max(1 if self._by_user is None else _RUN_OF_A_USER, self.examples // _MOST_RUNS)
         run, seed = math.gcd(size, 1 << run.bit_length() - 1), self.training.seed
@@ -77,10 +77,12 @@ class Ranking:
         drawn = examples_of_step(step, examples=runs, batch_size=size // run, seed=seed)
         places = (drawn[:, None] * run + np.arange(run)).ravel() % self.examples
         chosen = places if self._by_user is None else self._by_user[places]
-        return self._shared_out(self._trained[chosen], place)
+        return self._shared_out(self._trained[chosen], place, step)
 
     def score_ahead(self, step: int, predict: Predict, place: Place) -> dict[str, float] | None:
-        if self.config.order != "time" or step not in (ends := self._window_ends())[:-1]:
+        ends = self._window_ends()
+        begins = step in ends[:-1] if step else self.training.init_from is not None
+        if self.config.order != "time" or not begins:
             return None
         start, stop = self.training.batch_size * np.array([step, ends[ends > step][0]])
         window = self._trained[start:stop]
@@ -105,7 +107,12 @@ class Ranking:
         return comparison.as_one(evaluations)
 
     def export(self, folder: Location) -> None:
-        self._memory.export(folder)
+        last = (
+            self._held_out[:1].seconds_N - 1
+            if self.training.held_out
+            else [self._memory.last_second]
+        )
+        replace(self._memory, last_learned=int(last[0])).export(folder)
         self._teach_baselines(self.examples)
         self._baselines.export(folder)
 
@@ -138,12 +145,14 @@ class Ranking:
         """Returns the last step of each window."""
         return np.unique(self._steps * np.arange(1, self.config.windows + 1) // self.config.windows)
 
-    def _shared_out(self, examples: Examples, place: Place) -> list[Microbatch]:
+    def _shared_out(self, examples: Examples, place: Place, step: int = 0) -> list[Microbatch]:
         """Cuts consecutive examples among the ranks, and this rank's into microbatches."""
         count, first = place.data_ranks * place.microbatches, place.data_rank * place.microbatches
         cuts = len(examples) * np.arange(first, first + place.microbatches + 1) // count
         return [
-            self._model.microbatch(examples[start : max(stop, start + 1)], int(stop - start))
+            self._model.microbatch(
+                examples[start : max(stop, start + 1)], size=int(stop - start), step=step
+            )
             for start, stop in itertools.pairwise(cuts)
         ]
 

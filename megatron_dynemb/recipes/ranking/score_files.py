@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from megatron_dynemb.files import Location
 from megatron_dynemb.recipes import list_files
+from megatron_dynemb.recipes.logs.errors import excerpt
 from megatron_dynemb.recipes.run.settings import RecipeError
 
 
@@ -32,6 +33,7 @@ def write_scores(batches: Iterator[pa.Table], by: str, path: Location) -> tuple[
 def _ranked(batches: Iterable[pa.Table], by: str) -> Iterator[pa.Table]:
     """A user's candidates are consecutive rows. The last user's wait for the next batch."""
     waiting: list[pa.Table] = []
+    ranked: set[str] = set()
     for batch in batches:
         if "user" not in batch.column_names:
             yield batch
@@ -40,15 +42,21 @@ def _ranked(batches: Iterable[pa.Table], by: str) -> Iterator[pa.Table]:
         whole = int(_groups(rows).argmax())
         waiting = [rows[whole:]]
         if whole:
-            yield _with_ranks(rows[:whole], by)
-    yield from (_with_ranks(rows, by) for rows in waiting)
+            yield _with_ranks(rows[:whole], by, ranked)
+    yield from (_with_ranks(rows, by, ranked) for rows in waiting)
 
 
 def _groups(rows: pa.Table) -> np.ndarray:
     return np.cumsum(np.r_[0, pc.not_equal(rows["user"][1:], rows["user"][:-1]).to_numpy()])
 
 
-def _with_ranks(rows: pa.Table, by: str) -> pa.Table:
+def _with_ranks(rows: pa.Table, by: str, ranked: set[str]) -> pa.Table:
     groups = _groups(rows)
+    for user in rows["user"].filter(np.diff(groups, prepend=-1) > 0).to_pylist():
+        if user in ranked:
+            raise RecipeError(
+                f"the candidates of user {excerpt(user)} are apart: sort them by user"
+            )
+        ranked.add(user)
     ranks = np.lexsort((-rows[by].to_numpy(), groups)).argsort() - groups.searchsorted(groups) + 1
     return rows.add_column(1, "rank", pa.array(ranks, pa.int32()))

@@ -1,5 +1,6 @@
 """Scores candidates with a finished ranker, in one process on the CPU and without Megatron."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from megatron_dynemb.files import PathOrUrl, locate
+from megatron_dynemb.files import Location, PathOrUrl, locate
 from megatron_dynemb.recipes import disk_arrays, log_flags
 from megatron_dynemb.recipes.logs import Columns, LogError
 from megatron_dynemb.recipes.logs.columns import FEATURE
@@ -72,7 +73,7 @@ class Ranker:
         """Returns each label's probability for each candidate.
 
         Args:
-            candidates: A dict of columns, or a table of PyArrow, pandas or Polars. The columns are
+            candidates: A dict of columns, or a table of PyArrow or pandas. The columns are
                 the run's. A feature that they lack counts as empty. With no times, a candidate
                 follows all that the run knows.
         """
@@ -81,7 +82,9 @@ class Ranker:
                 table = pa.table(candidates)
             except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
                 raise LogError(f"the candidates are no table of columns: {error}") from None
-            batches = self._candidates(MemoryFile("the candidates", table, self._request()))
+            batches = self._candidates(
+                MemoryFile("the candidates", table, *self._requests(is_text=False))
+            )
             parts = [probabilities_of(logits_of(self._model, each)) for _, each in batches]
         scores_NL = np.concatenate([np.zeros((0, len(self.labels))), *parts])
         return dict(zip(self.labels, scores_NL.T, strict=True))
@@ -94,7 +97,7 @@ class Ranker:
         """
         with log_flags.log_errors(), Downloads() as downloads:
             for each in log_files(located(path)):
-                file = open_file(each, self._request(), downloads)
+                file = self._open(each, downloads)
                 features = self._run.memory.schema.features
                 lacks = {"lacks": ", ".join(n for n in features if FEATURE + n not in file.roles)}
                 for cells, examples in self._candidates(file):
@@ -112,8 +115,15 @@ class Ranker:
             self._model.remember(finished.memory)
             self._run = finished
 
-    def _request(self) -> reading.TableRequest:
-        return reading.for_schema(self._run.memory.schema, self._run.config, with_labels=False)
+    def _requests(self, *, is_text: bool) -> list[reading.TableRequest]:
+        return reading.for_candidates(self._run.memory.schema, is_text=is_text)
+
+    def _open(self, path: Location, downloads: Downloads) -> File:
+        *others, last = self._requests(is_text=True)
+        for request in others:
+            with contextlib.suppress(LogError):
+                return open_file(path, request, downloads)
+        return open_file(path, last, downloads)
 
     def _candidates(self, file: File) -> Iterator[tuple[dict[str, pa.Array], Examples]]:
         config, memory = self._run.config, self._run.memory

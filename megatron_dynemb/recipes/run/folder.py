@@ -86,7 +86,7 @@ class RunFolder:
 
     @property
     def prepared(self) -> Location:
-        return self.path / "prepared"
+        return self.path / ".prepared"
 
     @property
     def resume(self) -> str:

@@ -85,6 +85,12 @@ class Session:
         trainer, job, step, progress = self.trainer, self._job, self._done, Progress(self._done)
         unreported: list[dict[str, float]] = []
         with StopRequests(trainer.device) as requests:
+            if (
+                not step
+                and self._progressive
+                and (scores := self._progressive.score_ahead(0, trainer.predict, trainer.place))
+            ):
+                self._report_validation(0, scores)
             while step < self._last_step:
                 step += 1
                 is_slow = step > (self.schedule.slowed_after or math.inf)

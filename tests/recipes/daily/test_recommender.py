@@ -112,6 +112,14 @@ def test_a_new_item_gets_the_mean_of_its_categories(recommender, reference, days
     )
 
 
+def test_a_run_that_has_trained_an_added_item_decides_its_categories(recommender, days):
+    recommender.add_items(dict.fromkeys(LATE_ITEMS[:1], ("round",)))
+    recommender.apply_delta(days.folder / "1")
+    histories = [LATE_ITEMS[:1]]
+    expected = Recommender(days.folder / "1").recommend_after(histories)
+    assert recommender.recommend_after(histories) == expected
+
+
 def test_threads_see_one_run_or_the_next_while_deltas_are_applied(recommender, days):
     users, ended = ["u1", "u3", "u15", "u17"], threading.Event()
     states = [Recommender(days.folder / run).recommend(users) for run in "012"]

@@ -10,7 +10,7 @@ from megatron_dynemb.checkpoint import Checkpoint
 from megatron_dynemb.recipes import Recommender
 from tests.cli.commands import refusal_of
 from tests.recipes.daily.days import FIRST, FLAGS, SECOND, THIRD, joined, key_of, stored
-from tests.recipes.shop import written
+from tests.recipes.shop import ITEMS, written
 from tests.recipes.training import metrics_of
 
 ONE_PASS = f"{FLAGS} --max-length 16 --batch-size 15 --steps 1 --holdout none"
@@ -28,7 +28,9 @@ def test_admission_and_capacity_go_by_uses_and_are_reported(train, days, tmp_pat
     items = Checkpoint(tmp_path / "checkpoint").table("items")
     assert next(items.batches("rows"))["weights"].dtype == torch.bfloat16
     assert items.saved.options["storage"]["device_bytes"] == 3 << 19
-    assert len(Recommender(tmp_path).recommend(["nobody"])[0]) == 5
+    recommender = Recommender(tmp_path)
+    assert len(recommender.recommend(["nobody"])[0]) == 5
+    assert len(recommender.similar(ITEMS[2:3], 30, allowed=ITEMS)[0]) > 5  # by their categories
 
 
 def test_time_to_live_is_in_the_datas_time_and_reaches_servers(train, days, tmp_path):
@@ -74,6 +76,12 @@ def test_an_update_that_changes_the_earlier_rows_has_no_delta(train, days, tmp_p
 )
 def test_a_bad_table_flag_gets_one_line(flags, message, tmp_path):
     assert message in refusal_of("train", "--out", tmp_path, *flags.split(), status=2)
+
+
+def test_one_wrong_date_does_not_expire_the_table(tmp_path):
+    log = written(FIRST | {"x": [FIRST["u0"][0]._replace(seconds=4 * 10**9)]}, tmp_path / "a.csv")
+    said = refusal_of("train", "--data", log, "--ttl=30d", "--out", tmp_path / "run")
+    assert "at 2096-10-02 07:06:40 UTC, so nearly all rows would expire" in said
 
 
 def test_time_to_live_needs_times(days, tmp_path):

@@ -109,11 +109,11 @@ def test_a_stopped_update_resumes_in_any_layout_and_leaves_the_earlier_run(train
     before, command = files_of(days.folder / "0"), update(days, f"--out {tmp_path}")
     stop = {(0, 1): signal.SIGTERM}
     train(f"{command} --pipeline-model-parallel-size 2 --microbatches 2", signals=stop)
-    assert (tmp_path / "prepared").exists() and not (tmp_path / "export").exists()
+    assert (tmp_path / ".prepared").exists() and not (tmp_path / "export").exists()
     assert "Resuming after step 1" in train(f"{command} --tensor-model-parallel-size 2").printed
     expected = metrics_of(days.folder / "1")["training"]
     assert metrics_of(tmp_path)["training"] == [pytest.approx(each, rel=1e-5) for each in expected]
-    assert files_of(days.folder / "0") == before and not (tmp_path / "prepared").exists()
+    assert files_of(days.folder / "0") == before and not (tmp_path / ".prepared").exists()
     Recommender(days.folder / "0").apply_delta(tmp_path)
 
 
@@ -148,6 +148,13 @@ def test_events_with_no_times_follow_those_of_the_earlier_run(train, tmp_path):
     train(f"--init-from {tmp_path}/a --data {tmp_path}/b.txt --out {tmp_path}/b")
     recommender = Recommender(tmp_path / "b")
     assert recommender.recommend([1]) == recommender.recommend_after([[5, 6, 7, 8, 9]])
+    (grown := tmp_path / "c.txt").write_text("1 5 6 7 8 9\n2 6 5 7\n3 7 5 6 5\n4 5 6\n")
+    assert "basket of 2 users" in output_of("evaluate", tmp_path / "b", "--data", grown)
+    printed = train(f"--init-from {tmp_path}/b --data {grown} --out {tmp_path}/c").printed
+    assert "with 3 new events, 1 new users" in printed
+    assert "has all events" in refusal_of("evaluate", tmp_path / "c", "--data", grown)
+    flags = "--init-from", tmp_path / "c", "--data", grown, "--out", tmp_path / "d"
+    assert "has all of these events" in refusal_of("train", *flags)
 
 
 @pytest.mark.parametrize(
@@ -162,6 +169,7 @@ def test_events_with_no_times_follow_those_of_the_earlier_run(train, tmp_path):
         ("--init-from {days}", 2, "has no config.json"),
         ("--data {days}/0.csv", 1, "has all of these events already"),
         ("--data {days}/none.csv", 1, "there is no such file"),
+        ("--data {days}/0.csv --split-at 1700000100", 1, "so --split-at must be later"),
         ("--time-column none", 1, "had times, and this one has none"),
         ("--action-column none", 1, "had actions, and this one has none"),
     ],
@@ -171,6 +179,23 @@ def test_a_bad_update_gets_one_line_and_changes_nothing(days, tmp_path, flags, s
     command = update(days, f"--out {tmp_path}/new/run {flags.format(days=days.folder)}")
     assert message in refusal_of("train", *command.split(), status=status)
     assert files_of(days.folder) == before and not [*tmp_path.iterdir()]
+
+
+def test_a_folder_of_the_users_own_is_never_taken_for_the_prepared_log(days, tmp_path):
+    (tmp_path / "prepared").mkdir()
+    log = written(FIRST, tmp_path / "prepared/log.csv")
+    assert "is not a run" in refusal_of("train", "--data", log, "--out", tmp_path, status=2)
+
+
+def test_a_prepared_log_serves_other_runs_until_its_file_changes(train, tmp_path):
+    log = written(FIRST, tmp_path / "log.csv")
+    command = f"--data {log} {FLAGS} --steps 1 --prepared {tmp_path}/cache --out {tmp_path}"
+    train(f"{command}/a")
+    kept = {path: path.stat().st_mtime_ns for path in (tmp_path / "cache").rglob("*.npy")}
+    train(f"{command}/b --lr 0.1")
+    assert {p: p.stat().st_mtime_ns for p in (tmp_path / "cache").rglob("*.npy")} == kept != {}
+    written(SECOND | FIRST, log)
+    assert "of 17 users" in train(f"{command}/c").printed
 
 
 def test_export_takes_a_runs_folder(days, tmp_path):

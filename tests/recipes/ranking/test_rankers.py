@@ -30,7 +30,9 @@ def recipe_of(kind, log, folder, *, size=20, **changes):
         "data": str(written(log, folder / "log.csv")),
         "items": str(items_file(folder / "i.csv")),
     }
-    config = cls(**paths, **own, **{"dim": 4, "max_length": 6, "user_dropout": 0.0} | changes)
+    config = cls(
+        **paths, **own, **{"dim": 4, "max_length": 6, "user_dropout": 0.0, "dropout": 0.0} | changes
+    )
     return Ranking(config, TrainConfig(epochs=1.0, batch_size=size, holdout="none"))
 
 
@@ -136,6 +138,15 @@ def test_an_epoch_has_each_example_once_whatever_the_files_order(kind, tmp_path)
     assert len(prices) == len(prices.unique()) == 64
 
 
+def test_dropout_has_its_rate_and_changes_with_the_key_the_column_and_the_step(tmp_path):
+    model = recipe_of("dlrm", LOG, tmp_path, dropout=0.25).build(Place())
+    first, second = (model._dropout(torch.ones(2000, 8), torch.arange(2000), s) for s in (1, 2))
+    assert first.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert (first.mean(0) - 1).abs().max() < 0.05
+    correlations = torch.cat([first[1:], first[:-1], second[1:]], 1).T.corrcoef()
+    assert (correlations - torch.eye(24)).abs().max() < 0.1
+
+
 def test_user_dropout_reads_users_as_new_in_training_alone(tmp_path):
     recipe = recipe_of("dlrm", LOG, tmp_path, user_dropout=1.0)
     model = randomized(recipe)
@@ -150,7 +161,7 @@ def test_user_dropout_reads_users_as_new_in_training_alone(tmp_path):
 def test_a_device_gives_the_cpus_losses(device, kind, tmp_path):
     if device.type == "cpu":
         pytest.skip("it needs a GPU, or --device emulated")
-    recipe = recipe_of(kind, LOG, tmp_path, ttl="2h")
+    recipe = recipe_of(kind, LOG, tmp_path, ttl="2h", dropout=0.2, user_dropout=0.5)
 
     def losses_on(where):
         torch.manual_seed(0)

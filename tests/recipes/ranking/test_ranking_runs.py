@@ -18,7 +18,7 @@ from tests.recipes.training import metrics_of
 
 LOG = impressions(110)
 LATER = impressions(50, seed=1, users=7, start=LOG[-1]["time"] + 1)
-IN_TIME = "--order time --windows 3 --held-out 0.12 --log-interval 1"
+IN_TIME = "--order time --windows 3 --log-interval 1"
 
 
 @pytest.fixture(scope="module", params=["hstu", "dlrm"])
@@ -28,7 +28,7 @@ def folder(request, train, tmp_path_factory):
     data = f"--data {written(LOG, folder / 'log.csv')} --items {items_file(folder / 'items.csv')}"
     (folder / "flags").write_text(flags := f"--model {request.param} {data} {SMALL} {IN_TIME}")
     written(LATER, folder / "later.csv")
-    assert train(f"{flags} --ranks 1 --out {folder}/first").results == [0]
+    assert train(f"{flags} --held-out 0.12 --ranks 1 --out {folder}/first").results == [0]
     whole = f"{flags} --holdout none --microbatches 2 --out {folder}/whole"
     assert train(whole).results == [0, 0]
     return folder
@@ -47,7 +47,7 @@ def own_scores(result):
 
 
 def test_any_layout_and_a_stop_give_the_same_losses_and_scores(train, folder, tmp_path):
-    command = f"{(folder / 'flags').read_text()} --out {tmp_path}"
+    command = f"{(folder / 'flags').read_text()} --held-out 0.12 --out {tmp_path}"
     kinds = ["tensor", "pipeline"] * ("hstu" in command)
     for step, kind in enumerate(kinds, start=2):
         layout = f"--{kind}-model-parallel-size 2 --microbatches 3"
@@ -56,6 +56,7 @@ def test_any_layout_and_a_stop_give_the_same_losses_and_scores(train, folder, tm
     assert "Resuming after step 6" in train(command).printed
     found, expected = metrics_of(tmp_path), metrics_of(folder / "first")
     assert [point["step"] for point in expected["validation"]] == [2, 5]
+    assert found["tables"] == expected["tables"]
     for curve in ("training", "validation"):
         assert found[curve] == [pytest.approx(point, rel=1e-4) for point in expected[curve]]
     for ours, theirs in zip(
@@ -75,7 +76,7 @@ def test_the_export_scores_the_test_split_as_the_run_did(folder):
 
 def test_a_window_is_scored_by_the_model_that_has_not_learned_it(train, folder, tmp_path):
     constant = "--lr-decay-style constant --lr-warmup-fraction 0"
-    flags = f"{(folder / 'flags').read_text()} --ranks 1 {constant}"
+    flags = f"{(folder / 'flags').read_text()} --held-out 0.12 --ranks 1 {constant}"
     train(f"{flags} --out {tmp_path}/all")
     train(f"{flags} --steps 2 --out {tmp_path}/two")
     [window, _], expected = (
@@ -103,6 +104,36 @@ def test_the_daily_loop(train, folder, tmp_path):
     assert scores_of(server, LATER) != expected
     server.apply_delta(tmp_path / "next")
     assert scores_of(server, LATER) == expected and files_of(folder / "whole") == before
+
+
+def test_an_update_learns_what_was_held_out_and_scores_all_windows(train, folder, tmp_path):
+    command = f"--init-from {folder}/first --data {folder}/log.csv --out {tmp_path}"
+    held_out = sum(row["time"] >= LOG[96]["time"] for row in LOG)
+    assert f"the {held_out} examples that are new" in train(command).printed
+    assert [point["step"] for point in metrics_of(tmp_path)["validation"]] == [0, 1]
+
+
+@pytest.mark.parametrize("kept", [("time", "device"), ("user", "item"), ("device",)])
+def test_a_log_that_has_grown_is_known_without_users_or_times(train, tmp_path, kept):
+    rows = [{name: row[name] for name in ("clicked", *kept)} for row in LOG + LATER]
+    first, both = written(rows[:110], tmp_path / "a.csv"), written(rows, tmp_path / "b.csv")
+    train(f"--model dlrm --data {first} --holdout none --bf16 --out {tmp_path}/a")
+    assert "the later examples: 50," in output_of("evaluate", tmp_path / "a", "--data", both)
+    printed = train(f"--init-from {tmp_path}/a --data {both} --out {tmp_path}/b").printed
+    assert "the 50 examples that are new" in printed
+    assert "no example of" in refusal_of("evaluate", tmp_path / "b", "--data", both)
+
+
+def test_a_run_by_positions_takes_candidates_with_and_without_a_header(train, tmp_path):
+    lines = [f"{row['user']},{row['item']},{['no', 'yes'][row['clicked']]}\n" for row in LOG]
+    (log := tmp_path / "log.csv").write_text("".join(lines))
+    flags = "--user-column 1 --item-column 2 --label-column 3 --steps 2 --bf16 --objective rank"
+    assert "110 examples" in train(f"--data {log} {flags} --out {tmp_path}/run").printed
+    named = written([{"item": row["item"], "user": row["user"]} for row in LOG], tmp_path / "a.csv")
+    found, expected = (next(Ranker(tmp_path / "run").score_file(each)) for each in (log, named))
+    assert found == expected and len(found) == 110
+    said = refusal_of("rank", tmp_path / "run", "--candidates", log, "--out", tmp_path / "b.csv")
+    assert "are apart: sort them by user" in said
 
 
 def test_a_split_at_a_date_is_tested_as_a_finished_run_is(train, folder, tmp_path):
@@ -140,7 +171,7 @@ def test_the_command_ranks_each_users_candidates(folder, tmp_path):
 @pytest.mark.parametrize(
     ("candidates", "message"),
     [
-        ({"item": ["a"]}, "found no user column"),
+        ({"item": ["a"]}, "found no column 'user' for the user"),
         ({"user": ["a"], "item": ["a", "b"]}, "no table of columns"),
         ({"user": ["a"], "item": ["a"], "price": ["low"]}, "row 1, column 'price': 'low' is not"),
     ],

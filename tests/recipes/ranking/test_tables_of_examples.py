@@ -85,6 +85,25 @@ def test_criteos_format_needs_no_flag_and_its_ids_are_no_floats(tmp_path):
     assert table.examples.labels_NL.tolist() == [[True], [False]]
 
 
+@pytest.mark.parametrize("index", ["", "Unnamed: 0", "__index_level_0__"])
+def test_an_index_is_no_feature_and_booleans_have_one_spelling(tmp_path, index):
+    table = table_of(tmp_path, f"{index},click,new,same\n0,1,True,4\n1,0,FALSE,4\n")
+    assert table.schema.features == ["same", "new"] and table.schema.numbers["same"][1] == 1
+    assert table.examples.ids_NK[:, 0].tolist() == keys("true", "false")
+
+
+@pytest.mark.parametrize(
+    ("content", "settings"),
+    [
+        ("1,5,1,7\n0,2,2,2\n1,5,1,7\n", {"label_column": "1"}),
+        ("a,5\na,1\nb,4\n", {"item_column": "1", "action_column": "2", "positive": ">=4"}),
+        ("buy,a\nview,a\nbuy,b\n", {"label_column": "1=buy"}),
+    ],
+)
+def test_no_row_of_a_file_with_no_header_is_lost(tmp_path, content, settings):
+    assert table_of(tmp_path, content, **settings).examples.labels_NL[:, 0].tolist() == [1, 0, 1]
+
+
 def test_labels_have_rules_and_no_other_outcome_is_a_feature(tmp_path):
     content = "user,event,rating,liked,x\nu,Buy,5,1,1\nu,view,2,0,2\nu,cart,4,0,3\n"
     table = table_of(tmp_path, content, label_column="event=buy|cart, rating>4", ignore_columns="x")
@@ -113,6 +132,10 @@ def test_files_are_sorted_by_time_with_their_lists(tmp_path, monkeypatch):
     ("content", "settings", "message"),
     [
         ("a,b\n1,2\n", {}, "found no label among 'a', 'b'"),
+        ("click,shown_at\n1,5\n", {}, "the column 'shown_at' could be the time"),
+        ("click,day\n1,2024-01-31\n", {}, "the column 'day' could be the time"),
+        ("event\nview\n", {"label_column": "event!=view"}, "list the positive values"),
+        ("click,b\n" + "1,2\n" * 10 + "1,$5\n", {}, "line 12, column 'b': '$5' is not a number"),
         ("click,b\n", {}, "found no examples"),
         ("click,b\n1,2\n3,2\n", {}, "line 3, column 'click': '3' is neither 0 nor 1"),
         ("click,b,b\n1,2,3\n", {}, "two columns are called 'b'"),

@@ -152,6 +152,7 @@ def test_a_list_of_items_in_a_cell_is_many_events(file):
     assert [time for *_, time in events(file(rows | {"timestamp": [5, 6, 7, 8]}))] == [5, 5, 8]
     assert pairs(file(rows)) == "1:10 1:11 4:12"
     assert pairs(file('{"user": 1, "items": [10, "a"], "timestamps": [5, 6]}')) == "1:10 1:a"
+    assert "found no item column" in refusal(file('user,items,time\n1,"[2, 3]",5\n'))
     uneven = file(rows | {"timestamp": [[5, 6], None, [], [7, 8]]})
     assert "row 4: the lists in 'timestamp' and 'item_id' differ in length" in refusal(uneven)
     assert "row 4, column 'timestamp'" in refusal(file(rows | {"timestamp": [*"567", "soon"]}))

@@ -17,7 +17,7 @@ Sums = tuple[Ints, Ints, NDArray[np.float64]]
 WINDOW = 10  # the largest distance within a pair, and the number of a user's items that vote
 NEIGHBOURS = 100
 _BACKWARD, _DECAY = 0.5, 0.8
-_EVENTS_AT_ONCE, _USERS_AT_ONCE = 1 << 15, 1 << 9
+_EVENTS_AT_ONCE, _USERS_AT_ONCE = 1 << 15, 1 << 7
 
 
 @dataclass(frozen=True, kw_only=True)

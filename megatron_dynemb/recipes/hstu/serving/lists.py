@@ -49,11 +49,23 @@ class Lister:
     """`added` has items that are to be recommended by their categories until they have rows."""
 
     def __init__(self, run: FinishedRun, model: Retriever, added: Catalog | None = None) -> None:
-        self.run, self.model, self.added = run, model, added
-        self.catalog = run.data.catalog if added is None else run.data.catalog.merged(added)
+        self.run, self.model, self.catalog = run, model, run.data.catalog
         self.index = self.trained = ItemIndex.of(model.head.softmax)
-        if added is not None:
-            self.index = self.index.joined(self.index.by_categories(self.catalog, added.items.keys))
+        self.added = added and added.of_items(
+            np.flatnonzero(find(self.index.keys_N, added.items.keys) < 0)
+        )
+        if self.added is not None:
+            self.catalog = self.catalog.merged(self.added)
+            self.index = self.index_with(self.added.items.keys)
+
+    def index_with(self, keys: Ints) -> ItemIndex:
+        """Adds those of these items that have no vector yet, and categories to get one from."""
+        lacks = (self.catalog.items.rows(keys) >= 0) & (find(self.index.keys_N, keys) < 0)
+        return self.index.joined(self.trained.by_categories(self.catalog, np.unique(keys[lacks])))
+
+    def index_for(self, request: Request) -> ItemIndex:
+        index = self.index if request.allowed is None else self.index_with(request.allowed)
+        return index.only(request.permits(index.keys_N))
 
     def with_items(self, items: Catalog) -> "Lister":
         return Lister(
@@ -62,7 +74,7 @@ class Lister:
 
     def lists(self, histories: Prefixes, users: Ints, request: Request) -> Iterator[Ranked]:
         """Yields a list for each user. One whose number is -1 gets the popular items."""
-        index = self.index.only(request.permits(self.index.keys_N))
+        index = self.index_for(request)
         popular = self._popular(request) if (users < 0).any() else None
         lists = (
             each

@@ -140,8 +140,7 @@ class Recommender:
     ) -> list[list[Recommendation]]:
         """Returns for each item the `k` others whose vectors have the highest cosine with its."""
         with self._lock.reading():
-            request, index = self._request(k, False, allowed, banned), self._lister.index
-            index = index.only(request.permits(index.keys_N))
+            index = self._lister.index_for(request := self._request(k, False, allowed, banned))
             index, lists = ItemIndex(index.keys_N, F.normalize(index.vectors_ND)), []
             keys, vectors = self._vectors(texts_of(items, "items"))
             for some in spans(len(keys), _AT_ONCE):
@@ -198,8 +197,8 @@ class Recommender:
     def apply_delta(self, run: PathOrUrl) -> None:
         """Becomes a run that went on from this one by `--init-from`, reading only changed rows.
 
-        A call in another thread sees all of the old run or all of the new. After an error, the old
-        one still serves.
+        A call in another thread sees all of the old run or all of the new. If the files are
+        refused, the old one still serves.
         """
         finished = FinishedRun(RunFolder(locate(run)))
         with exported.applying_delta(self._lister.model, finished.folder, self._lock):
@@ -259,8 +258,7 @@ class Recommender:
     def _vectors(self, ids: list[str]) -> tuple[Ints, torch.Tensor]:
         lister, keys = self._lister, de.hash_keys(ids).numpy()
         is_known = lister.catalog.items.rows_of_ids(ids) >= 0
-        lacking = np.unique(keys[is_known & (find(lister.index.keys_N, keys) < 0)])
-        index = lister.index.joined(lister.trained.by_categories(lister.catalog, lacking))
+        index = lister.index_with(keys)
         for at in np.flatnonzero(~is_known | (find(index.keys_N, keys) < 0)):
             problem = "has no row, and no category that a trained item has"
             raise RecipeError(f"item {excerpt(ids[at])} {problem}: give it some with add_items")

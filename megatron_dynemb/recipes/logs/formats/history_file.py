@@ -34,7 +34,7 @@ class HistoryFile(TypedFile):
     def __init__(self, path: Location, lines: Lines, request: ColumnRequest) -> None:
         self.path, self._lines = path, lines
         self.header, self.roles = ["the first id", "the other ids"], {"user": 0, "item": 1}
-        given = {role for role, column in request.wanted.items() if column is not None}
+        given = {role for role, column in request.wanted.items() if column}
         for role in sorted(given | ({*request.required} - {*EVENT_ROLES})):
             raise LogError(
                 f"a file with a history on each line has no columns, so no {role} column"

@@ -29,8 +29,9 @@ class JsonFile(TypedFile):
 
     def __init__(self, path: Location, lines: Lines, request: ColumnRequest) -> None:
         self.path, self._lines = path, lines
-        self.header = [*dict.fromkeys(key for line in lines.head for key in _parse(*line))]
-        self.roles = request.match(self.header)
+        cells = [cell for line in lines.head for cell in _parse(*line).items()]
+        self.header = [*dict(cells)]
+        self.roles = self._match(request, {key for key, value in cells if isinstance(value, list)})
 
     def _stored_batches(self) -> Iterator[tuple[Cells, Ints]]:
         lines = self._lines.filled()

@@ -21,12 +21,13 @@ class ParquetFile(TypedFile):
 
     def __init__(self, path: Location, local: Path, request: ColumnRequest) -> None:
         self.path, self._local = path, local
-        stored = pq.read_schema(local).names
+        schema = pq.read_schema(local)
+        stored = schema.names
         # Spark and Hive move a column into the names of folders, as in date=2024-01-31/.
         folders = dict(part.split("=", 1) for part in str(path.parent).split("/") if "=" in part)
         self._constants = {n: unquote(text) for n, text in folders.items() if n not in stored}
         self.header = [*stored, *self._constants]
-        self.roles = request.match(self.header)
+        self.roles = self._match(request, [f.name for f in schema if pa.types.is_nested(f.type)])
 
     def _stored_batches(self) -> Iterator[tuple[Cells, Ints]]:
         names = {role: self._name(role) for role in self.roles}

@@ -115,11 +115,21 @@ def _layout_by_positions(separator: str, rows: list[Row], request: ColumnRequest
     if "time" in roles:
         is_data = (time := cells[roles["time"]]) in MISSING or bool(_LIKE_A_TIME.fullmatch(time))
     elif "label" in roles:
-        is_data |= re.fullmatch(r"-?[0-9.]+|true|false", cells[roles["label"]].lower()) is not None
+        is_data |= _is_a_label(
+            cells[roles["label"]], [row[roles["label"]] for _, row in rows if row != cells]
+        )
+    is_data |= request.has_header is False
     if not is_data:
         return Layout(separator, cells, roles, skipped=number)
     header = [""] * len(cells)
     return Layout(separator, header, request.match(header), skipped=number - 1)
+
+
+def _is_a_label(cell: str, below: list[str]) -> bool:
+    return (
+        cell in below
+        or re.fullmatch(r"-?[0-9.]*|true|false|yes|no|[ynft]", cell.lower()) is not None
+    )
 
 
 def _starts_with_an_event(rows: list[Row]) -> bool:

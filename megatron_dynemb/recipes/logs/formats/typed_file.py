@@ -1,6 +1,6 @@
 """What the formats with typed cells have in common. A row with a list of items is many events."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +41,15 @@ class TypedFile:
                 break
             row -= len(places)
         return f"{self._unit} {places[row]}"
+
+    def _match(self, request: ColumnRequest, lists: Collection[str]) -> dict[str, int]:
+        """A column of lists may have the plural of a usual name."""
+        try:
+            return request.match(self.header)
+        except LogError:
+            if not lists:
+                raise
+            return request.match([n.removesuffix("s") if n in lists else n for n in self.header])
 
     def _name(self, role: str) -> str:
         return self.header[self.roles[role]]

@@ -57,6 +57,11 @@ def list_keys(role: str, cells: pa.Array, *, by_spaces: bool) -> tuple[Ints, Int
     return batch_keys(role, ids.filter(is_filled)), np.bincount(owners, minlength=len(cells))
 
 
+def mostly_numbers(text: pa.Array) -> bool:
+    """A few other cells among numbers are more likely faults than ids."""
+    return full_match(text, _NUMBER).true_count >= 0.9 * pc.not_equal(text, "").true_count
+
+
 def has_lists(text: pa.Array) -> bool:
     return pc.match_substring_regex(text, r"\||^\[.*\]$").true_count > 0
 
@@ -64,4 +69,6 @@ def has_lists(text: pa.Array) -> bool:
 def _scalar_text(role: str, cells: pa.Array) -> pa.Array:
     if pa.types.is_nested(cells.type):
         raise BadValue(role, "", f"holds {cells.type}, and no single values")
-    return text_of(cells)
+    text = text_of(cells)
+    is_boolean = pc.is_in(text, pa.array(["True", "False", "TRUE", "FALSE"]))  # Arrow's are lower.
+    return pc.if_else(is_boolean, pc.utf8_lower(text), text) if is_boolean.true_count else text

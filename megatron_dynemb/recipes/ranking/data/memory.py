@@ -18,6 +18,7 @@ from megatron_dynemb.recipes.run.folder import read_json, write_json
 from megatron_dynemb.recipes.run.settings import RecipeError
 
 _ABOUT, _HISTORIES, _CATALOG = "schema.json", "histories", "catalog.parquet"
+_LASTS = "last_second", "last_learned", "last_read"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,10 @@ class Memory:
     catalog: Catalog | None
     """From the file of items, if that has categories."""
     last_second: int
+    last_learned: int
+    """Examples after this second are in the histories, but were held out from training."""
+    last_read: tuple[int, str]
+    """The number and a fingerprint of the examples in the last log, if it had no times."""
 
     def earlier(self, users_N: Ints, seconds_N: Ints) -> tuple[Ints, Ints]:
         """Returns where each user's events begin, and how many are from before that second."""
@@ -70,14 +75,16 @@ class Memory:
                     histories = Baskets(**disk_arrays.load_npz(file))
             with log_errors():
                 catalog = Catalog.load(folder / _CATALOG) if about["has_categories"] else None
-            last = about["last_second"]
+            lasts = {name: about[name] for name in _LASTS}
         except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
             problem = f"cannot read {_ABOUT} or {_HISTORIES}.npz in {str(folder)!r}"
             raise RecipeError(f"{problem}: {error}") from None
-        return cls(schema=schema, histories=histories, catalog=catalog, last_second=last)
+        return cls(schema=schema, histories=histories, catalog=catalog, **lasts)
 
     def _write_all_but_histories(self, folder: Location) -> None:
-        about = {"version": 1, "schema": asdict(self.schema), "last_second": self.last_second}
+        about = {"version": 1, "schema": asdict(self.schema)} | {
+            n: getattr(self, n) for n in _LASTS
+        }
         write_json(folder / _ABOUT, about | {"has_categories": self.catalog is not None})
         if self.catalog is not None:
             self.catalog.save(folder / _CATALOG)

@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from megatron_dynemb.recipes.logs.attributes import read_items
 from megatron_dynemb.recipes.logs.dates import SECOND
 from megatron_dynemb.recipes.logs.formats.downloads import Downloads
 from megatron_dynemb.recipes.logs.formats.files import events_and_items, open_file
+from megatron_dynemb.recipes.options import NO_COLUMN
 from megatron_dynemb.recipes.prefixes import Prefixes
 from megatron_dynemb.recipes.ranking.config import RankConfig
 from megatron_dynemb.recipes.ranking.data import reading
@@ -46,6 +48,8 @@ class Table:
     schema: Schema
     catalog: Catalog | None
     notes: list[str]
+    as_read: tuple[int, str] = 0, ""
+    """See `Memory.last_read`."""
 
 
 def prepare(config: RankConfig, training: TrainConfig, cache: Cache) -> Prepared:
@@ -71,9 +75,8 @@ def read(config: RankConfig, earlier: Memory | None = None) -> Table:
     with log_flags.log_errors(), Downloads() as downloads:
         paths, item_path = events_and_items(config.data, config.items)
         schema = earlier.schema if earlier else _first_schema(paths, config, downloads)
-        if earlier:
-            schema = _renamed(schema, config)
-        request = reading.for_schema(schema, config, with_labels=True)
+        _check_roles(schema, config)
+        request = reading.for_examples(schema, config)
         reader = reading.Reader(schema, log_flags.columns_of(config))
         files = [open_file(path, request, downloads) for path in paths]
         examples = reader.read(files, first_second=earlier.last_second + 1 if earlier else 0)
@@ -86,7 +89,19 @@ def read(config: RankConfig, earlier: Memory | None = None) -> Table:
             for value in each.unseen()
         ]
         catalog = _catalog(item_path, schema, config)
-    return Table(examples=examples.in_time_order(), schema=schema, catalog=catalog, notes=notes)
+    if earlier and not earlier.catalog and catalog:
+        catalog, notes = None, [*notes, "The run's model has no categories, so these are left out."]
+    as_read = 0, ""
+    if "time" not in schema.roles:
+        as_read = len(examples), _fingerprint(examples)
+        examples = _aligned(examples, earlier) if earlier else examples
+    return Table(
+        examples=examples.in_time_order(),
+        schema=schema,
+        catalog=catalog,
+        notes=notes,
+        as_read=as_read,
+    )
 
 
 def describe(name: object, table: Table) -> str:
@@ -120,14 +135,17 @@ def remembering(earlier: Memory | None, table: Table) -> Memory:
         )
     last = int(examples.micros_N[-1]) // SECOND
     if earlier is None:
-        return Memory(schema=table.schema, histories=histories, catalog=catalog, last_second=last)
+        lasts: Any = {"last_second": last, "last_learned": last, "last_read": table.as_read}
+        return Memory(schema=table.schema, histories=histories, catalog=catalog, **lasts)
     if histories is not None and earlier.histories is not None:
         histories = merging.merged(Prefixes.whole(earlier.histories), histories).baskets
     if earlier.catalog is not None and catalog is not None:
         with log_flags.log_errors():
             earlier = replace(earlier, catalog=earlier.catalog.merged(catalog))
     last = max(last, earlier.last_second)
-    return replace(earlier, schema=table.schema, histories=histories, last_second=last)
+    return replace(
+        earlier, histories=histories, last_second=last, last_learned=last, last_read=table.as_read
+    )
 
 
 def _write(config: RankConfig, training: TrainConfig, folder: Path) -> None:
@@ -135,6 +153,7 @@ def _write(config: RankConfig, training: TrainConfig, folder: Path) -> None:
     earlier = Memory.load(run.export) if run else None
     table = read(config, earlier)
     log_flags.check_times(config, training, has_times="time" in table.schema.roles)
+    log_flags.check_clock(config, table.examples.micros_N)
     notes, everything = [describe(config.data, table)], table.examples
     if earlier is not None:
         everything = _not_in(earlier, table.examples)
@@ -143,6 +162,8 @@ def _write(config: RankConfig, training: TrainConfig, folder: Path) -> None:
         notes.append(
             f"Going on from {run}, with the {len(everything):,} examples that are new to it."
         )
+        if earlier.last_learned < earlier.last_second < everything[:1].seconds_N[0]:
+            notes.append("The examples that it held out are not in this log, and stay unlearned.")
     split = len(everything)
     if training.split_at:
         time = log_flags.split_time(training.split_at, config, everything.micros_N)
@@ -164,13 +185,30 @@ def _write(config: RankConfig, training: TrainConfig, folder: Path) -> None:
 
 
 def _not_in(earlier: Memory, examples: Examples) -> Examples:
-    """Only a user's history can tell that an example has been there before."""
-    if (histories := earlier.histories) is None:
+    """Only a user's history can tell an example that comes late from one that comes again."""
+
+    def is_new(part: Examples) -> np.ndarray:
+        is_later = part.seconds_N > earlier.last_learned
+        if earlier.histories is None:
+            return is_later
+        return is_later | ~merging.is_known(
+            earlier.histories, part.users_N, part.seconds_N, part.items_N
+        )
+
+    return examples.of_parts(part[is_new(part)] for part in examples.in_blocks())
+
+
+def _aligned(examples: Examples, earlier: Memory) -> Examples:
+    """If a log with no times begins with the last one, those examples get their times back."""
+    count, fingerprint = earlier.last_read
+    if _fingerprint(examples[:count]) != fingerprint:
         return examples
-    return examples.of_parts(
-        part[~merging.is_known(histories, part.users_N, part.seconds_N, part.items_N)]
-        for part in examples.in_blocks()
-    )
+    first = (earlier.last_second + 1 - count) * SECOND
+    return replace(examples, micros_N=disk_arrays.numbered(len(examples), SECOND, first))
+
+
+def _fingerprint(examples: Examples) -> str:
+    return fingerprint_of(examples.outcomes_N, examples.users_N, examples.items_N, examples.ids_NK)
 
 
 def _first_schema(paths: list[Location], config: RankConfig, downloads: Downloads) -> Schema:
@@ -181,10 +219,14 @@ def _first_schema(paths: list[Location], config: RankConfig, downloads: Download
     raise LogError(f"{config.data}: found no examples")
 
 
-def _renamed(schema: Schema, config: RankConfig) -> Schema:
-    """A flag may say that a later file has another name for the user, the item or the time."""
-    given = {role: getattr(config, f"{role}_column", None) for role in schema.roles}
-    return replace(schema, roles={role: given[role] or name for role, name in schema.roles.items()})
+def _check_roles(schema: Schema, config: RankConfig) -> None:
+    for role in ("user", "item", "time", "action"):
+        flag = getattr(config, f"{role}_column")
+        if flag and (flag != NO_COLUMN) != (role in schema.roles):
+            has = "a" if role in schema.roles else "no"
+            raise LogError(
+                f"the run has {has} column of {role}s, and --{role}-column cannot change that"
+            )
 
 
 def _catalog(path: Location | None, schema: Schema, config: RankConfig) -> Catalog | None:

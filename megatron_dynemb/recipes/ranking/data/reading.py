@@ -1,6 +1,7 @@
 """Streams the files of a table of examples. An id is hashed to its key, with no vocabulary."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,7 +13,13 @@ from megatron_dynemb.ops.hashing import hash_keys
 from megatron_dynemb.recipes.arrays import Ints, offsets_of
 from megatron_dynemb.recipes.disk_arrays import Spool, numbered
 from megatron_dynemb.recipes.logs.cells import text_of
-from megatron_dynemb.recipes.logs.columns import FEATURE, ColumnRequest, Columns
+from megatron_dynemb.recipes.logs.columns import (
+    EVENT_ROLES,
+    FEATURE,
+    ColumnRequest,
+    Columns,
+    listed,
+)
 from megatron_dynemb.recipes.logs.dates import SECOND
 from megatron_dynemb.recipes.logs.errors import BadValue, LogError
 from megatron_dynemb.recipes.logs.formats.files import File, errors_with_path
@@ -40,9 +47,15 @@ class TableRequest(ColumnRequest):
         return self.find(header)
 
 
-def _request(find: Callable[[Sequence[str]], dict[str, int]], config: RankConfig) -> TableRequest:
-    by_position = (config.label_column or "x").replace(",", "")[0].isdecimal()
-    return TableRequest({"label": 1 if by_position else None}, ("label",), "events", find)
+def _request(
+    find: Callable[[Sequence[str]], dict[str, int]],
+    *,
+    by_position: bool,
+    has_header: bool | None = None,
+) -> TableRequest:
+    return TableRequest(
+        {"label": 1 if by_position else None}, ("label",), "events", has_header, find
+    )
 
 
 def _label_role(number: int) -> str:
@@ -57,34 +70,70 @@ def for_inference(config: RankConfig) -> TableRequest:
         columns = {FEATURE + name: at for at, name in enumerate(names_of(header))}
         return {"label": names_of(header).index(label), **columns}
 
-    return _request(find, config)
+    label = config.label_column or config.action_column or ""
+    return _request(find, by_position=re.match(r"[0-9]+($|[,<>=])", label) is not None)
 
 
-def for_schema(schema: Schema, config: RankConfig, *, with_labels: bool) -> TableRequest:
-    """Without labels the rows are candidates, which may lack any column but the user and item."""
-    wanted = {_label_role(n): each.column for n, each in enumerate(schema.labels) if with_labels}
-    wanted |= {role: name for role, name in schema.roles.items() if with_labels or role != "action"}
-    wanted |= {FEATURE + name: name for name in schema.features}
+def for_examples(schema: Schema, config: RankConfig) -> TableRequest:
+    """A flag may say that a later file has another column for the user, the item or the time."""
+    wanted = {_label_role(n): each.column for n, each in enumerate(schema.labels)} | _inputs(schema)
+    if "action" in schema.roles:
+        wanted["action"] = schema.roles["action"]
+    if not schema.has_header:
+        return _by_positions(wanted)
 
     def find(header: Sequence[str]) -> dict[str, int]:
         found = {}
         for role, name in wanted.items():
-            try:
-                found[role] = position_of(
-                    name, header, role.removeprefix(FEATURE + name) or "feature"
-                )
-            except LogError:
-                if with_labels:
-                    raise
-                required = (role,) * (role in ("user", "item"))
-                found |= ColumnRequest({role: None}, required).match(header)
-        if not found:
-            raise LogError(
-                f"found none of the run's columns, such as {next(iter(wanted.values()))!r}"
-            )
+            flag = getattr(config, f"{role}_column", None) if role in schema.roles else None
+            if flag and not (flag.isdecimal() and name in header):
+                found[role] = position_of(flag, header, role)
+            else:
+                found |= _by_name(role, name, header, required=True)
         return found
 
-    return _request(find, config if with_labels else replace(config, label_column=None))
+    return _request(find, by_position=False)
+
+
+def for_candidates(schema: Schema, *, is_text: bool) -> list[TableRequest]:
+    """Returns the requests to try. Candidates may lack any column but the user and the item."""
+    wanted, ids = _inputs(schema), {"user", "item"} & schema.roles.keys()
+    has_names = schema.has_header or not is_text
+
+    def find(header: Sequence[str]) -> dict[str, int]:
+        found: dict[str, int] = {}
+        for role, name in wanted.items():
+            found |= _by_name(role, name if has_names else None, header, required=role in ids)
+        if not found:
+            raise LogError(f"found none of the run's columns: {listed([*wanted.values()])}")
+        return found
+
+    return [_request(find, by_position=False), *([] if has_names else [_by_positions(wanted)])]
+
+
+def _inputs(schema: Schema) -> dict[str, str]:
+    roles = {role: name for role, name in schema.roles.items() if role != "action"}
+    return roles | {FEATURE + name: name for name in schema.features}
+
+
+def _by_positions(wanted: dict[str, str]) -> TableRequest:
+    def find(header: Sequence[str]) -> dict[str, int]:
+        return {role: position_of(at, header, role.split()[0]) for role, at in wanted.items()}
+
+    return _request(find, by_position=True, has_header=False)
+
+
+def _by_name(
+    role: str, name: str | None, header: Sequence[str], *, required: bool
+) -> dict[str, int]:
+    """The user, the item and the time may also have one of their usual names."""
+    what = role.split()[0]
+    found = ColumnRequest({what: name}, ()).match(header) if name else {}
+    if not found and role in EVENT_ROLES:
+        found = ColumnRequest({role: None}, ()).match(header)
+    if not found and required:
+        raise LogError(f"found no column {name or what!r} for the {what} among {listed(header)}")
+    return {role: found[what]} if found else {}
 
 
 def schema_of(file: File, config: RankConfig) -> Schema | None:
@@ -105,7 +154,7 @@ def schema_of(file: File, config: RankConfig) -> Schema | None:
 
 
 class Reader:
-    """Converts files that were opened `for_schema`."""
+    """Converts files that were opened `for_examples` or `for_candidates`."""
 
     def __init__(self, schema: Schema, columns: Columns) -> None:
         self._schema, self._columns, self.dropped = schema, columns, 0

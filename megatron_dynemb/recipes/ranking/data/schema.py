@@ -8,14 +8,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from megatron_dynemb.recipes.logs.cells import is_list, text_of
-from megatron_dynemb.recipes.logs.columns import ColumnRequest, is_label_name, normalize_name
-from megatron_dynemb.recipes.logs.errors import BadValue, LogError
+from megatron_dynemb.recipes.logs.cells import full_match, is_list, text_of
+from megatron_dynemb.recipes.logs.columns import ColumnRequest, is_label_name
+from megatron_dynemb.recipes.logs.errors import LogError
 from megatron_dynemb.recipes.ranking.config import RankConfig
-from megatron_dynemb.recipes.ranking.data.cells import has_lists, numbers_of
+from megatron_dynemb.recipes.ranking.data.cells import has_lists, mostly_numbers, numbers_of
 
 MOST_LABELS = 16
 _ID_NAME = re.compile(r"(.*[\W_])?(id|ids|key|code|zip|hash)|.*[a-z]I[dD]s?|.*:token|C[0-9]+")
+_INDEX_NAME = re.compile(r"Unnamed: [0-9]+|__index_level_[0-9]+__|index|level_0")
+_TIME_NAME = re.compile(r"(.*[\W_])?(time|timestamp|date|ts|at)", re.IGNORECASE)
+_DATE = r"([0-9]{4}-[0-9]{2}-[0-9]{2}|[0-9]{1,2}[/.][0-9]{1,2}[/.][0-9]{2,4})([ T].*)?"
 _LONGEST_ID = 64
 _OTHERS = "others"
 
@@ -44,6 +47,7 @@ class Schema:
     ids: list[str] = field(default_factory=list)
     lists: list[str] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
+    has_header: bool = True
 
     @property
     def features(self) -> list[str]:
@@ -66,7 +70,8 @@ def names_of(header: Sequence[str]) -> list[str]:
 
 
 def position_of(column: str, header: Sequence[str], what: str) -> int:
-    wanted = int(column) if column.isdecimal() and column not in header else column
+    """Finds the column of a flag, in which a number is a position."""
+    wanted = int(column) if column.isdecimal() else column
     return ColumnRequest({what: wanted}, (what,)).match(header)[what]
 
 
@@ -93,7 +98,7 @@ def labels_and_roles(header: Sequence[str], config: RankConfig) -> Schema:
         )
     if len({label.name for label in labels}) < len(labels) or len(labels) > MOST_LABELS:
         raise LogError(f"there may be up to {MOST_LABELS} labels, and each only once")
-    return Schema(labels=labels, roles=roles)
+    return Schema(labels=labels, roles=roles, has_header=any(header))
 
 
 def inferred(header: Sequence[str], sample: Mapping[str, pa.Array], config: RankConfig) -> Schema:
@@ -109,32 +114,49 @@ def inferred(header: Sequence[str], sample: Mapping[str, pa.Array], config: Rank
                 raise LogError(f"the column {name!r} is in --{kind}-columns, and has another use")
     only_named = _OTHERS in _listed(config.ignore_columns)
     for name in (name for name in names if name not in taken):
-        kind = given.get(name) or ("ignore" if only_named else _guess(name, sample[name]))
+        is_index = _INDEX_NAME.fullmatch(name) or (schema.has_header and name not in header)
+        if name not in given and "time" not in schema.roles and config.time_column is None:
+            _check_is_no_time(name, sample[name])
+        kind = given.get(name) or (
+            "ignore" if only_named or is_index else _guess(name, sample[name])
+        )
         if kind == "number":
             values = numbers_of(name, sample[name])
             values = values[~np.isnan(values)] if not np.isnan(values).all() else np.zeros(1)
-            schema.numbers[name] = float(values.mean()), max(float(values.std()), 1e-3)
+            schema.numbers[name] = (
+                float(values.mean()),
+                float(values.std()) if np.ptp(values) else 1.0,
+            )
         else:
             {"id": schema.ids, "list": schema.lists, "ignore": schema.ignored}[kind].append(name)
     return schema
 
 
+def _check_is_no_time(name: str, cells: pa.Array) -> None:
+    """If it were, the order of the file would put later examples before earlier ones."""
+    if _TIME_NAME.fullmatch(name) or _has_dates(cells):
+        advice = "give it as --time-column, or pass --time-column none"
+        raise LogError(f"the column {name!r} could be the time: {advice}")
+
+
+def _has_dates(cells: pa.Array) -> bool:
+    if pa.types.is_nested(cells.type) or pa.types.is_temporal(cells.type):
+        return pa.types.is_temporal(cells.type)
+    return 2 * full_match(text_of(cells), _DATE).true_count > len(cells)
+
+
 def _guess(name: str, cells: pa.Array) -> str:
-    if is_label_name(name) or not normalize_name(name):  # It could give the answer away.
+    if is_label_name(name):  # It could give the answer away.
         return "ignore"
     if is_list(cells):
         return "list"
-    if pa.types.is_nested(cells.type) or pa.types.is_temporal(cells.type):
+    if pa.types.is_nested(cells.type) or _has_dates(cells):
         return "ignore"
-    if not (_ID_NAME.fullmatch(name) or _ID_NAME.fullmatch(name.lower())):
-        try:
-            numbers_of(name, cells)
-            return "number"
-        except BadValue:
-            pass
     text = text_of(cells)
     if name.endswith(":token_seq") or has_lists(text):
         return "list"
+    if not (_ID_NAME.fullmatch(name) or _ID_NAME.fullmatch(name.lower())) and mostly_numbers(text):
+        return "number"
     return "ignore" if pc.mean(pc.utf8_length(text)).as_py() > _LONGEST_ID else "id"
 
 
@@ -151,5 +173,7 @@ def _listed(flag: str | None) -> list[str]:
 
 
 def _column_and_rule(label: str) -> tuple[str, str]:
+    if "!=" in label or "<>" in label:
+        raise LogError(f"in the label {label!r}, list the positive values, as in event=click|buy")
     column, rule = re.split("(?=[<>=])|$", label, maxsplit=1)
-    return column, rule.removeprefix("=")
+    return column, rule.lstrip("=")

@@ -6,17 +6,21 @@ from typing import Any
 
 import numpy as np
 
+from megatron_dynemb.recipes.disk_arrays import spans
 from megatron_dynemb.recipes.ranking.data.examples import Examples
 from megatron_dynemb.recipes.ranking.data.schema import Schema
 from megatron_dynemb.recipes.ranking.evaluation.baselines import Baselines
 from megatron_dynemb.recipes.ranking.evaluation.metrics import Floats, auc_terms, measure
 from megatron_dynemb.recipes.run.recipe import Evaluation, verdict
 
+_AT_ONCE = 4096
+_FEWEST_DRAWS = 10  # users, or examples, for a standard error that means anything
+
 
 def with_baselines(
     model: str, logits_NL: Floats, baselines: Baselines, examples: Examples
 ) -> dict[str, Floats]:
-    parts = [baselines.logits(block) for block in examples.in_blocks()]
+    parts = [baselines.logits(examples[span]) for span in spans(len(examples), _AT_ONCE)]
     return {model: logits_NL} | {n: np.concatenate([each[n] for each in parts]) for n in parts[0]}
 
 
@@ -37,7 +41,10 @@ def compare(
         measured = f"{label.name}, for {what}: {counts}"
         evaluation = Evaluation(measured=measured, scores=scores)
         model, *others = scores
-        if "AUC" in scores[model]:
+        if (
+            "AUC" in scores[model]
+            and (len(labels_N) if users is None else users.max() + 1) >= _FEWEST_DRAWS
+        ):
             terms = {name: auc_terms(each, labels_N, users) for name, each in own.items()}
             best = max(others, key=lambda name: scores[name]["AUC"])
             lead, error = scores[model]["AUC"] - scores[best]["AUC"], terms[model] - terms[best]

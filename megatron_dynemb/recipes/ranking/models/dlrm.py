@@ -12,13 +12,17 @@ from torch import Tensor, nn
 
 import megatron_dynemb as de
 from megatron_dynemb.recipes.dlrm.model import mlp
-from megatron_dynemb.recipes.hstu.encoder import dropout
 from megatron_dynemb.recipes.ranking.config import DlrmRankConfig
 from megatron_dynemb.recipes.ranking.data.examples import Examples
 from megatron_dynemb.recipes.ranking.data.memory import Memory
 from megatron_dynemb.recipes.ranking.features import Features
-from megatron_dynemb.recipes.ranking.models.shared import Microbatch, RankingModel, jagged_of
-from megatron_dynemb.recipes.run.settings import RecipeError, TrainConfig
+from megatron_dynemb.recipes.ranking.models.shared import (
+    Microbatch,
+    RankingModel,
+    jagged_of,
+    mask_keys,
+)
+from megatron_dynemb.recipes.run.settings import RecipeError, TrainConfig, flag_of
 
 _FLOATS_IN_CACHE = 1 << 20
 
@@ -29,6 +33,7 @@ class DlrmInputs:
     """All features' bags in one tensor, so that the host's work does not grow with them."""
     scores: dict[str, Tensor] | None
     numbers_NF: Tensor
+    mask_keys_N: Tensor
 
 
 class _PairProducts(torch.autograd.Function):
@@ -88,6 +93,9 @@ class DlrmRanker(RankingModel):
         features = Features(memory, history=config.max_length)
         if not features.tables:
             raise RecipeError("a DLRM needs a column of ids: name one with --id-columns")
+        for name in ("max_length", "user_dropout") if memory.histories is None else ():
+            if getattr(config, name) not in (0, getattr(DlrmRankConfig, name)):
+                raise RecipeError(f"{flag_of(name)} needs a column of users")
         super().__init__(config, features.tables, training=training)
         self.remember(memory)
         vectors, width = len(features.tables) + 1, config.mlp_width
@@ -106,6 +114,7 @@ class DlrmRanker(RankingModel):
         inputs = self._features.of(examples)
         numbers_NF = torch.from_numpy(inputs.numbers_NF)
         return DlrmInputs(
+            mask_keys_N=torch.from_numpy(mask_keys(examples)),
             features=jagged_of(*inputs.bags),
             scores=self._scores(inputs.bags, itertools.repeat(examples.seconds_N)),
             numbers_NF=numbers_NF if self._features.width else torch.zeros(len(examples), 1),
@@ -117,10 +126,15 @@ class DlrmRanker(RankingModel):
         received: None = None,
         prefetched: de.PrefetchHandle | None = None,
     ) -> Tensor:
-        rows = self._look_up(microbatch.inputs, prefetched, concatenate=True)
-        rows = self._without_some_users(rows.unflatten(1, (-1, self.config.dim))).flatten(1)
+        rows, keys_N = (
+            self._look_up(microbatch, prefetched, concatenate=True),
+            microbatch.inputs.mask_keys_N,
+        )
+        rows = self._without_some_users(
+            rows.unflatten(1, (-1, self.config.dim)), keys_N, microbatch.step
+        )
         dense_ND = self.bottom(microbatch.inputs.numbers_NF.to(rows.dtype))
-        x_NW = torch.cat([dense_ND, dropout(rows, self.config.dropout * self.training)], 1)
+        x_NW = torch.cat([dense_ND, self._dropout(rows.flatten(1), keys_N, microbatch.step)], 1)
         # A CPU is faster on as many examples at a time as keep their products in its cache.
         parts = (
             x_NW.split(_FLOATS_IN_CACHE // self.interaction.width + 1) if x_NW.is_cpu else [x_NW]

@@ -21,7 +21,6 @@ from megatron_dynemb.recipes.hstu.encoder import (
     Gaps,
     HSTUBlock,
     NoTensorParallel,
-    dropout,
     normalize,
 )
 from megatron_dynemb.recipes.ranking.config import HstuRankConfig
@@ -33,6 +32,7 @@ from megatron_dynemb.recipes.ranking.models.shared import (
     Microbatch,
     RankingModel,
     jagged_of,
+    mask_keys,
 )
 from megatron_dynemb.recipes.run.recipe import Place
 from megatron_dynemb.recipes.run.settings import RecipeError, TrainConfig
@@ -45,6 +45,8 @@ class Sequences:
     features: dict[str, de.Jagged]
     scores: dict[str, Tensor] | None
     numbers_NF: Tensor
+    mask_keys: Tensor
+    """Those of the candidates, and then those of the events."""
     padding: Padding
     sources_T: Tensor
     """Each token's row among the candidates, which the events follow."""
@@ -74,6 +76,8 @@ class HstuRanker(RankingModel):
             config, (features.tables + of_events) * place.is_first_stage, training=training
         )
         self.place, self._of_candidates = place, len(features.tables)
+        # How often a history is looked up depends on the microbatches, so that is no use.
+        self._count = {f"f{len(features.tables)}": False}
         self.remember(memory)
         context = nn.Linear(features.width + 1, dim, bias=False)
         self.blocks = nn.ModuleDict()
@@ -119,8 +123,9 @@ class HstuRanker(RankingModel):
         numbers_NF = np.c_[inputs.numbers_NF, np.ones(count, np.float32)]  # which marks a candidate
         return Sequences(
             features={f"f{at}": jagged_of(bag) for at, bag in enumerate(bags)},
-            scores=self._scores(bags, [*[examples.seconds_N] * self._of_candidates, seconds_E]),
+            scores=self._scores(bags, [examples.seconds_N] * self._of_candidates),
             numbers_NF=torch.from_numpy(numbers_NF),
+            mask_keys=torch.from_numpy(np.r_[mask_keys(examples), events_E]),
             padding=Padding.of(tokens_B, buckets_of(tokens_B)),
             sources_T=torch.from_numpy(sources_T),
             positions_T=torch.from_numpy(positions[sources_T]),
@@ -135,7 +140,7 @@ class HstuRanker(RankingModel):
         prefetched: de.PrefetchHandle | None = None,
     ) -> Tensor:
         inputs: Sequences = microbatch.inputs
-        x_TD = self._embed(inputs, prefetched) if received is None else received[:, 0]
+        x_TD = self._embed(microbatch, prefetched) if received is None else received[:, 0]
         per_token = inputs.seconds_T, inputs.positions_T, inputs.sources_T < len(inputs.numbers_NF)
         buckets = [*map(Gaps.with_candidates, *map(inputs.padding.pad, per_token))]
         for block in self.blocks.values():
@@ -156,15 +161,14 @@ class HstuRanker(RankingModel):
         skipped_N = (counts_N // stride - 1).clip(min=0) * stride
         return firsts_N + skipped_N, counts_N - skipped_N
 
-    def _embed(self, inputs: Sequences, prefetched: de.PrefetchHandle | None) -> Tensor:
-        rows = [*self._look_up(inputs, prefetched).values()]
-        candidates_ND = self._without_some_users(torch.stack(rows[: self._of_candidates], 1)).sum(1)
-        events_ED = torch.stack(rows[self._of_candidates :]).sum(0)
-        context_ND = self.context(inputs.numbers_NF.to(events_ED.dtype))
-        x = torch.cat(
-            [candidates_ND * self.config.dim**0.5 + context_ND, events_ED * self.config.dim**0.5]
-        )
-        return dropout(x.index_select(0, inputs.sources_T), self.config.dropout * self.training)
+    def _embed(self, microbatch: Microbatch, prefetched: de.PrefetchHandle | None) -> Tensor:
+        inputs, step, scale = microbatch.inputs, microbatch.step, self.config.dim**0.5
+        rows = [*self._look_up(microbatch, prefetched).values()]
+        rows_NJD = torch.stack(rows[: self._of_candidates], 1)
+        rows_NJD = self._without_some_users(rows_NJD, inputs.mask_keys[: len(rows_NJD)], step)
+        candidates_ND = scale * rows_NJD.sum(1) + self.context(inputs.numbers_NF.to(rows_NJD.dtype))
+        x = torch.cat([candidates_ND, scale * torch.stack(rows[self._of_candidates :]).sum(0)])
+        return self._dropout(x, inputs.mask_keys, step).index_select(0, inputs.sources_T)
 
 
 def _sequences(starts_N: Ints) -> Ints:

@@ -19,6 +19,7 @@ from megatron_dynemb.recipes.run.settings import TrainConfig
 
 OUTCOMES = "outcomes"
 _TYPICAL_GRADIENT = 0.25
+_ODD = 0x5851F42D4C957F2D
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,7 @@ class Microbatch:
     labels_NL: Tensor
     size: int
     """The examples after so many only stand in, since a rank must have some."""
+    step: int
 
 
 class RankingModel(nn.Module):
@@ -35,7 +37,8 @@ class RankingModel(nn.Module):
 
     def __init__(self, config: RankConfig, tables: Sequence[str], *, training: TrainConfig) -> None:
         super().__init__()
-        self.config, self._tables = config, tables
+        self.config, self._tables, self._seed = config, tables, training.seed
+        self._count: bool | dict[str, bool] = True
         made = {name: self._table(name, training) for name in dict.fromkeys(tables)}
         bags: Any = {f"f{at}": de.EmbeddingBag(made[name]) for at, name in enumerate(tables)}
         self.lookup = de.EmbeddingCollection(bags) if bags else None
@@ -48,15 +51,23 @@ class RankingModel(nn.Module):
         """Returns `Microbatch.inputs`, whose `features` and `scores` are for the lookup."""
         raise NotImplementedError
 
-    def microbatch(self, examples: Examples, size: int | None = None) -> Microbatch:
+    def microbatch(
+        self, examples: Examples, *, size: int | None = None, step: int = 0
+    ) -> Microbatch:
         labels_NL = torch.from_numpy(np.ascontiguousarray(examples.labels_NL))
         size = len(examples) if size is None else size
-        return Microbatch(inputs=self.collate(examples), labels_NL=labels_NL, size=size)
+        return Microbatch(inputs=self.collate(examples), labels_NL=labels_NL, size=size, step=step)
 
     def prefetch(self, microbatch: Microbatch, *, next_step: bool) -> de.PrefetchHandle:
         assert self.lookup is not None
+        return self.lookup.prefetch(**self._arguments(microbatch), next_step=next_step)
+
+    def _arguments(self, microbatch: Microbatch) -> dict[str, Any]:
+        """An example that stands in is no use of its ids."""
         inputs = microbatch.inputs
-        return self.lookup.prefetch(inputs.features, scores=inputs.scores, next_step=next_step)
+        if not microbatch.size:
+            return {"features": inputs.features, "count": False}
+        return {"features": inputs.features, "count": self._count, "scores": inputs.scores}
 
     def _table(self, name: str, training: TrainConfig) -> de.Table:
         options = self.config.table_options(of_ids=name not in (CATEGORIES, OUTCOMES))
@@ -66,23 +77,35 @@ class RankingModel(nn.Module):
         dim, seed = self.config.dim, training.seed
         return de.Table(name, dim, seed=seed, optimizer=rule, missing="zeros", **options)
 
-    def _look_up(self, inputs: Any, prefetched: de.PrefetchHandle | None, **options: bool) -> Any:
+    def _look_up(
+        self, microbatch: Microbatch, prefetched: de.PrefetchHandle | None, **options: bool
+    ) -> Any:
         assert self.lookup is not None
         if prefetched is not None:
             return self.lookup(prefetched, **options)
-        return self.lookup(inputs.features, scores=inputs.scores, **options)
+        return self.lookup(**self._arguments(microbatch), **options)
 
-    def _without_some_users(self, rows_NJD: Tensor) -> Tensor:
+    def _without_some_users(self, rows_NJD: Tensor, keys_N: Tensor, step: int) -> Tensor:
         """Reads some users as unknown, or the model would not learn to rank from a history."""
         if "users" not in self._tables or not self.training or not self.config.user_dropout:
             return rows_NJD
-        is_user_J = torch.arange(rows_NJD.shape[1], device=rows_NJD.device) == self._tables.index(
+        is_user_J = torch.arange(rows_NJD.shape[1], device=keys_N.device) == self._tables.index(
             "users"
         )
-        is_dropped_N1 = (
-            torch.rand(len(rows_NJD), 1, device=rows_NJD.device) < self.config.user_dropout
-        )
+        is_dropped_N1 = self._uniform(~keys_N, 1, step) < self.config.user_dropout
         return rows_NJD.masked_fill((is_dropped_N1 & is_user_J)[..., None], 0)
+
+    def _dropout(self, x_ND: Tensor, keys_N: Tensor, step: int) -> Tensor:
+        if not self.training or not (share := self.config.dropout):
+            return x_ND
+        return x_ND * (self._uniform(keys_N, x_ND.shape[1], step) >= share) / (1 - share)
+
+    def _uniform(self, keys_N: Tensor, width: int, step: int) -> Tensor:
+        """Hashes keys to numbers in [0, 1), so that the layout does not change a dropout's mask."""
+        bits = (keys_N * _ODD + (self._seed << 31) + step) * _ODD
+        bits = (bits ^ (bits >> 32))[:, None] * (2 * torch.arange(width, device=bits.device) + _ODD)
+        bits = (bits ^ (bits >> 29)) * _ODD
+        return ((bits >> 40) & 0xFFFFFF) / 2**24
 
     def _scores(self, bags: Sequence[Bag], seconds: Iterable[Ints]) -> dict[str, Tensor] | None:
         """Gives each id the time of its bag, if tables evict by time."""
@@ -101,6 +124,14 @@ class RankingModel(nn.Module):
             return logits_NL.clone()  # Megatron refuses a view.
         labels_NL = microbatch.labels_NL[: microbatch.size].float()
         return F.binary_cross_entropy_with_logits(logits_NL, labels_NL, reduction="none").mean(1)
+
+
+def mask_keys(examples: Examples) -> Ints:
+    """Returns a number for each example that is the same in any microbatch."""
+    keys_N = examples.micros_N
+    for column_N in (examples.users_N, examples.items_N, examples.ids_NK.sum(1)):
+        keys_N = keys_N * _ODD + column_N
+    return keys_N
 
 
 def jagged_of(*bags: Bag) -> de.Jagged:
