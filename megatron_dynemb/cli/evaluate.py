@@ -14,7 +14,7 @@ from megatron_dynemb.cli.flags import (
 )
 from megatron_dynemb.cli.run_settings import for_other_files
 from megatron_dynemb.recipes import registry
-from megatron_dynemb.recipes.options import LogConfig
+from megatron_dynemb.recipes.log_settings import LogConfig
 from megatron_dynemb.recipes.run.folder import RunFolder
 from megatron_dynemb.recipes.run.settings import RecipeError, flag_of, flags_for
 

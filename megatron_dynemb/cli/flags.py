@@ -8,7 +8,7 @@ from typing import Any
 
 from megatron_dynemb.cli.failure import CommandError
 from megatron_dynemb.recipes.hstu.config import HSTUConfig
-from megatron_dynemb.recipes.options import LogConfig
+from megatron_dynemb.recipes.log_settings import LogConfig
 from megatron_dynemb.recipes.run.settings import RecipeError, Settings, flag_of, rule_of, type_of
 
 _METAVARS = {int: "N", float: "X", str: "NAME"}

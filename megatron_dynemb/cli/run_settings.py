@@ -8,7 +8,7 @@ from megatron_dynemb import files
 from megatron_dynemb.cli.extras import require_recipes
 from megatron_dynemb.cli.flags import given_values
 from megatron_dynemb.recipes import registry
-from megatron_dynemb.recipes.options import LogConfig
+from megatron_dynemb.recipes.log_settings import LogConfig
 from megatron_dynemb.recipes.run.folder import RunFolder
 from megatron_dynemb.recipes.run.settings import RecipeError, RunConfig, flag_of, flags_for, rule_of
 

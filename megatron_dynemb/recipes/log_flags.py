@@ -11,14 +11,15 @@ import pyarrow as pa
 from megatron_dynemb.files import locate, stamp_of
 from megatron_dynemb.recipes.arrays import Ints
 from megatron_dynemb.recipes.disk_arrays import blocks, bounds_of
+from megatron_dynemb.recipes.log_settings import NO_COLUMN, LogConfig
 from megatron_dynemb.recipes.logs import Columns, LogError
 from megatron_dynemb.recipes.logs.dates import SECOND
 from megatron_dynemb.recipes.logs.errors import BadValue
 from megatron_dynemb.recipes.logs.formats.files import errors_with_path, stamps_of
 from megatron_dynemb.recipes.logs.times import TimeColumn
-from megatron_dynemb.recipes.options import NO_COLUMN, LogConfig, TableConfig
 from megatron_dynemb.recipes.run.folder import RunFolder
 from megatron_dynemb.recipes.run.settings import RecipeError, TrainConfig
+from megatron_dynemb.recipes.run.table_settings import TableConfig
 
 _FEWEST_LIVE_EVENTS = 10
 

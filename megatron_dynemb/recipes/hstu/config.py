@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megatron_dynemb.recipes.options import LogConfig, TableConfig
+from megatron_dynemb.recipes.log_settings import LogConfig
 from megatron_dynemb.recipes.run.settings import (
     JobConfig,
     RecipeError,
@@ -11,6 +11,7 @@ from megatron_dynemb.recipes.run.settings import (
     flag_of,
     setting,
 )
+from megatron_dynemb.recipes.run.table_settings import TableConfig
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,11 +14,11 @@ from megatron_dynemb.recipes.arrays import Ints, find
 from megatron_dynemb.recipes.baskets import Baskets
 from megatron_dynemb.recipes.hstu.config import HSTUConfig
 from megatron_dynemb.recipes.hstu.data import Data
+from megatron_dynemb.recipes.log_settings import NO_COLUMN
 from megatron_dynemb.recipes.logs import Log, read_log
 from megatron_dynemb.recipes.logs.dates import SECOND
 from megatron_dynemb.recipes.logs.reading import during
 from megatron_dynemb.recipes.merging import continuations, merged
-from megatron_dynemb.recipes.options import NO_COLUMN
 from megatron_dynemb.recipes.prefixes import Prefixes
 from megatron_dynemb.recipes.run.cache import Cache
 from megatron_dynemb.recipes.run.folder import RunFolder, read_json, write_json

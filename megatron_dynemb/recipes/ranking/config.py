@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_dynemb.recipes.hstu.config import check_split
-from megatron_dynemb.recipes.options import LogConfig, TableConfig
+from megatron_dynemb.recipes.log_settings import LogConfig
 from megatron_dynemb.recipes.run.settings import (
     JobConfig,
     RecipeConfig,
@@ -14,6 +14,7 @@ from megatron_dynemb.recipes.run.settings import (
     flag_of,
     setting,
 )
+from megatron_dynemb.recipes.run.table_settings import TableConfig
 
 
 def _columns(meaning: str) -> Any:

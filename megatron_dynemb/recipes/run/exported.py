@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 import megatron_dynemb as de
-from megatron_dynemb.recipes.options import TableConfig
 from megatron_dynemb.recipes.run.folder import RunFolder
 from megatron_dynemb.recipes.run.settings import RecipeError
+from megatron_dynemb.recipes.run.table_settings import TableConfig
 
 Config = TypeVar("Config", bound=TableConfig)
 Model = TypeVar("Model", bound=nn.Module)

@@ -10,12 +10,12 @@ import numpy as np
 from megatron_dynemb.files import Location, locate
 from megatron_dynemb.recipes import disk_arrays, log_flags, merging
 from megatron_dynemb.recipes.baskets import Baskets
+from megatron_dynemb.recipes.log_settings import NO_COLUMN
 from megatron_dynemb.recipes.logs import Catalog, LogError
 from megatron_dynemb.recipes.logs.attributes import read_items
 from megatron_dynemb.recipes.logs.dates import SECOND
 from megatron_dynemb.recipes.logs.formats.downloads import Downloads
 from megatron_dynemb.recipes.logs.formats.files import events_and_items, open_file
-from megatron_dynemb.recipes.options import NO_COLUMN
 from megatron_dynemb.recipes.prefixes import Prefixes
 from megatron_dynemb.recipes.ranking.config import RankConfig
 from megatron_dynemb.recipes.ranking.data import reading
