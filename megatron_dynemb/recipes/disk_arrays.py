@@ -25,6 +25,8 @@ Array = NDArray[Any]
 
 BLOCK_BYTES = 1 << 23
 _LARGE_BYTES = 1 << 26
+_BYTES_A_WRITE = 1 << 16
+"""Linux caches a file in pieces as large as its writes, and reading one value maps a whole one."""
 _SAMPLES_FOR_A_PART = 32
 _large_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 _large_maps_lock = threading.Lock()
@@ -81,8 +83,6 @@ def _disk_errors() -> Iterator[None]:
 
 def _tracked(array: np.memmap) -> Array:
     if array.nbytes >= _LARGE_BYTES and isinstance(array.base, mmap.mmap):
-        with contextlib.suppress(AttributeError, OSError):  # where there are no huge pages
-            array.base.madvise(mmap.MADV_NOHUGEPAGE)  # or reading one value maps 2 MiB
         with _large_maps_lock:
             _large_maps.add(array.base)
     return np.asarray(array)
@@ -219,4 +219,6 @@ def load_npz(file: IO[bytes]) -> dict[str, Array]:
 def _write_npy(file: IO[bytes], array: Array) -> None:
     np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
     for (block,) in blocks(array):
-        file.write(block.tobytes())
+        data = memoryview(block.tobytes())
+        for start in range(0, len(data), _BYTES_A_WRITE):
+            file.write(data[start : start + _BYTES_A_WRITE])

@@ -14,10 +14,38 @@ import tempfile
 import time
 from pathlib import Path
 
-from tools.bench import loading
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
 from tools.bench.traffic_model import print_table
 
-_SECONDS_BETWEEN_SAMPLES = 0.5
+EVENTS_A_USER, EVENTS_AN_ITEM = 15, 30
+_EVENTS_AT_ONCE, _SECONDS_BETWEEN_SAMPLES = 500_000, 0.5
+
+
+def some_events(total: int, start: int) -> pa.Table:
+    """Users, items and times are uniform and unsorted, which is the worst case for every cache."""
+    rng, count = np.random.default_rng(start), min(_EVENTS_AT_ONCE, total - start)
+
+    def ids(distinct: int, width: int) -> pa.Array:
+        numbers = pa.array(rng.integers(distinct, size=count))
+        return pc.utf8_lpad(numbers.cast(pa.string()), width, "x")
+
+    columns = {
+        "user_id": ids(total // EVENTS_A_USER, 36),
+        "item_id": ids(total // EVENTS_AN_ITEM, 10),
+        "rating": pa.array(rng.integers(1, 6, size=count)),
+        "timestamp": pa.array(rng.integers(16 * 10**8, 17 * 10**8, count), pa.timestamp("s")),
+    }
+    return pa.table(columns)
+
+
+def write(total: int, path: Path) -> None:
+    with pq.ParquetWriter(path, some_events(total, 0).schema) as file:
+        for start in range(0, total, _EVENTS_AT_ONCE):
+            file.write_table(some_events(total, start))
 
 
 def peaks_of(process: subprocess.Popen[bytes]) -> tuple[int, int]:
@@ -36,7 +64,7 @@ def peaks_of(process: subprocess.Popen[bytes]) -> tuple[int, int]:
 
 
 def measure(events: int, folder: Path) -> list[str]:
-    loading.write(loading.KINDS[0], events, log := folder / "log.parquet")
+    write(events, log := folder / "log.parquet")
     flags = f"--data={log}", f"--out={folder / 'run'}", "--steps=100", "--device=cpu"
     command, start = [sys.executable, "-m", "megatron_dynemb.cli", "train", *flags], time.time()
     with subprocess.Popen(command, stdout=sys.stderr) as process:
