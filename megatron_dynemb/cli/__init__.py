@@ -4,6 +4,8 @@ Those modules import torch and Megatron only inside functions, so help and error
 """
 
 import argparse
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -54,6 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             )
         )
     arguments = parser.parse_args(argv)
+    atexit.register(gc.freeze)  # or Python spends a second on collecting torch as it exits
     try:
         return _COMMANDS[arguments.command].run(arguments)
     except (CommandError, TableError) as error:

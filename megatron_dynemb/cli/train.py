@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import gc
 import os
 import warnings
 from collections.abc import Iterator
@@ -123,12 +124,23 @@ def _test_after_the_split(config: RunConfig, folder: RunFolder, cache: Cache) ->
     print(as_tables(evaluation))
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """What imports make lasts. Searching it for garbage would cost a rank several seconds."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _rank_main(
     config: RunConfig, job: JobConfig, folder: RunFolder, *, cache: Path, reasons: str
 ) -> int:
     # Megatron warns on every rank about optional libraries, and torch about calls that Megatron
     # makes. A user of this command can act on neither.
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), _collector_paused():
         from megatron_dynemb.recipes.run import loop
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed\.")
