@@ -51,10 +51,14 @@ class WithCounters(DlrmRankConfig):
         return super().table_options(of_ids=of_ids) | {"capacity": capacity, "admission": admission}
 
 
-def hashed(examples: Examples, rows: int) -> Examples:
-    def slots(keys: Ints) -> Ints:
-        return ((keys * 0x5851F42D4C957F2D) >> 24) % rows
+def hashed(examples: Examples, rows: int, seed: int) -> Examples:
+    """An ideal hash: each distinct id draws its row."""
 
+    def slots(keys: Ints) -> Ints:
+        distinct, places = np.unique(keys, return_inverse=True)
+        return rng.integers(rows, size=len(distinct))[places].reshape(keys.shape)
+
+    rng = np.random.default_rng(seed)
     columns: Any = {
         name: slots(getattr(examples, name)) for name in ("users_N", "items_N", "ids_NK")
     }
@@ -65,7 +69,7 @@ def auc_of(side: str, budget: int, data: Prepared, training: TrainConfig) -> flo
     """`budget` is the bytes of each table."""
     examples, settings = data.examples, dict[str, Any](max_length=0, user_dropout=0.0)
     if side == "hashed":
-        examples = hashed(examples, budget // ROW_BYTES)
+        examples = hashed(examples, budget // ROW_BYTES, training.seed)
     else:
         settings["capacity"] = budget // (ROW_BYTES + EXTRA_BYTES)
     torch.manual_seed(training.seed)
@@ -103,7 +107,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--plot", type=Path)
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=4)
     arguments, results = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as scratch:
         pq.write_table(discounts(), groceries := Path(scratch, "discounts.parquet"))

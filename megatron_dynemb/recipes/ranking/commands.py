@@ -51,7 +51,9 @@ def choose(start: RunConfig, given: Mapping[str, Any], cache: Cache) -> tuple[Ru
     may_be_one_pass = (given.get("epochs") or 1) <= 1 and not given.get("steps")
     if may_be_one_pass and (count >= _EXAMPLES_FOR_ONE_PASS or ids > _RARE_IDS * len(sample)):
         choices.add("With so many examples or rare ids, a second pass would overfit", order="time")
-    if choices.values.get("order") != "time":
+    if choices.values.get("order") == "time":
+        choices.add("A decaying rate would skip the latest examples", lr_decay_style="constant")
+    else:
         choices.add("Ids recur often enough for more than one pass", epochs=_EPOCHS)
     return choices.applied_to(start)
 

@@ -11,6 +11,10 @@ import pytest
 import megatron_dynemb as de
 from megatron_dynemb.recipes import Ranker
 from megatron_dynemb.recipes.ranking.evaluation.metrics import measure
+from megatron_dynemb.recipes.registry import CONFIG_CLASSES
+from megatron_dynemb.recipes.run.folder import RunFolder
+from megatron_dynemb.recipes.run.recipe import Evaluation
+from megatron_dynemb.recipes.run.reports.printing import as_tables
 from tests.cli.commands import output_of, refusal_of
 from tests.recipes.daily.days import files_of
 from tests.recipes.ranking.impressions import SMALL, columns_of, impressions, items_file, written
@@ -74,9 +78,18 @@ def test_the_export_scores_the_test_split_as_the_run_did(folder):
     assert [*result["scores"]][1:] == ["item's rate", "logistic regression"]
 
 
+def test_one_pass_learns_its_latest_examples_at_the_full_rate(folder):
+    settings = RunFolder(folder / "first").read_config(CONFIG_CLASSES).settings()
+    assert (settings["order"], settings["lr_decay_style"]) == ("time", "constant")
+
+
+def test_the_printed_table_of_windows_keeps_its_columns_apart():
+    scores = {"DLRM": {"log loss": 0.5, "norm. entropy": 0.7}}
+    assert "log loss  norm. entropy" in as_tables(Evaluation(measured="windows", scores=scores))
+
+
 def test_a_window_is_scored_by_the_model_that_has_not_learned_it(train, folder, tmp_path):
-    constant = "--lr-decay-style constant --lr-warmup-fraction 0"
-    flags = f"{(folder / 'flags').read_text()} --held-out 0.12 --ranks 1 {constant}"
+    flags = f"{(folder / 'flags').read_text()} --held-out 0.12 --ranks 1 --lr-warmup-fraction 0"
     train(f"{flags} --out {tmp_path}/all")
     train(f"{flags} --steps 2 --out {tmp_path}/two")
     [window, _], expected = (

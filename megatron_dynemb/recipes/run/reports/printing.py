@@ -37,8 +37,9 @@ def as_tables(evaluation: Evaluation) -> str:
         error = evaluation.errors.get(name, {}).get(metric)
         return f"{scores[name][metric]:.4f}" + ("" if error is None else f" ±{error:.4f}")
 
-    scores, cell_width = evaluation.scores, 17 if evaluation.errors else 12
+    scores = evaluation.scores
     metrics, width = list(next(iter(scores.values()))), max(map(len, scores))
+    cell_width = max(17 if evaluation.errors else 12, *(len(metric) + 2 for metric in metrics))
     rows = [["", *metrics], *([name, *(cell(name, m) for m in metrics)] for name in scores)]
     table = [name.ljust(width) + "".join(c.rjust(cell_width) for c in row) for name, *row in rows]
     parts = map(as_tables, evaluation.parts)
