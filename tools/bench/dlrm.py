@@ -10,6 +10,7 @@ that are rows already, and fuses its update into backward.
 import argparse
 import functools
 import json
+import os
 import statistics
 import tempfile
 import time
@@ -32,6 +33,7 @@ from megatron_dynemb.recipes.ranking.data.preparing import prepare
 from megatron_dynemb.recipes.run.cache import Cache
 from megatron_dynemb.recipes.run.settings import JobConfig, TrainConfig
 from tools.bench.traffic_model import print_table
+from tools.bench.turns import MEMORY_SETTINGS
 
 NUMBERS, ROWS, ZIPF = 13, 100_000, 1.1
 WARM_UP, STEPS = 5, 25
@@ -128,6 +130,7 @@ def main() -> None:
     parser.add_argument("--columns", nargs="+", type=int, default=[26, 100, 200])
     parser.add_argument("--ranks", nargs="+", type=int, default=[1, 2])
     arguments, lines = parser.parse_args(), []
+    os.environ.update(MEMORY_SETTINGS)
     for columns in arguments.columns:
         with tempfile.TemporaryDirectory() as scratch:
             write(columns, path := Path(scratch, "table.parquet"))

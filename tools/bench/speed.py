@@ -26,13 +26,6 @@ from tools.bench.contests import CONTESTS, Contest
 from tools.bench.sides import Ours
 from tools.bench.turns import Outcome
 
-# Huge pages and no page faults, for every side. Our large tables would otherwise have that alone.
-_MEMORY_SETTINGS = {
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-    "THP_MEM_ALLOC_ENABLE": "1",
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**40),
-}
 _PACKAGES = "torch", "fbgemm-gpu-cpu", "torchrec", "matplotlib"
 
 
@@ -109,7 +102,7 @@ def main() -> None:
     except OSError as error:
         parser.error(f"--out: {error}")
     if not options.plain_malloc:
-        os.environ.update(_MEMORY_SETTINGS)
+        os.environ.update(turns.MEMORY_SETTINGS)
     outcomes: dict[str, Outcome] = {}
     for name in options.only:
         print(f"{CONTESTS[name].title} ...", file=sys.stderr, flush=True)

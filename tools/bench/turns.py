@@ -15,6 +15,13 @@ from tools.bench.sides import Ours, Phases, Side
 from tools.bench.workloads import Sampler, Workload, keys_of
 
 WARM_UP_STEPS = 3
+# Huge pages and no page faults, for every side. Our large tables would otherwise have that alone.
+MEMORY_SETTINGS = {
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
+}
 
 
 class WrongRows(Exception):
