@@ -42,13 +42,12 @@ class _PairProducts(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x_NVD: Tensor, pairs_P: Tensor, places_VV: Tensor) -> Tensor:
         context.save_for_backward(x_NVD, places_VV)
-        return (x_NVD @ x_NVD.mT).flatten(1).gather(1, pairs_P.expand(len(x_NVD), -1))
+        return (x_NVD @ x_NVD.mT).flatten(1).index_select(1, pairs_P)
 
     @staticmethod
     def backward(context: Any, grad_NP: Tensor) -> tuple[Tensor, None, None]:
         x_NVD, places_VV = context.saved_tensors
-        grad_NVV = grad_NP.gather(1, places_VV.flatten().expand(len(x_NVD), -1))
-        grad_NVV = grad_NVV.unflatten(1, places_VV.shape)
+        grad_NVV = grad_NP.index_select(1, places_VV.flatten()).unflatten(1, places_VV.shape)
         grad_NVV.diagonal(dim1=1, dim2=2).zero_()
         return grad_NVV @ x_NVD, None, None
 
