@@ -72,6 +72,8 @@ class Retrieval:
         if not self.examples:
             needed = 2 + self.training.held_out
             problem = f"no user has {needed} {self._unit}s, so there is nothing to train on"
+            if self.training.held_out:
+                problem += ". --holdout none needs only 2"
             advice = ". Events of one time are one basket, unless you pass --task leave-one-out"
             raise RecipeError(problem + (advice if self.config.task == "next-basket" else ""))
         if self.config.evicts_by_time:

@@ -48,6 +48,8 @@ class Positives:
 
     def _is_positive(self, text: str) -> bool:
         value = normalize_action(text)
+        if not self._values and re.fullmatch(rf"{_NUMBER}e[-+][0-9]{{2}}", value):  # as numpy saves
+            value = np.format_float_positional(float(value), trim="-")
         if len(self._seen) < _MOST_REMEMBERED or value in self._values:
             self._seen.add(value)
         if self._bound:

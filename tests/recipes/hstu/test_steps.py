@@ -207,7 +207,7 @@ def test_training_and_validation_end_before_what_is_held_out(changes, trained, t
 @pytest.mark.parametrize(
     ("shop", "changes", "cause"),
     [
-        (random_shop([2, 1]), {}, "no user has 3 baskets.*--task leave-one-out"),
+        (random_shop([2, 1]), {}, "no user has 3 baskets.*--holdout none.*--task leave-one-out"),
         (
             {"u": [Basket(1_600_000_000 + t, {ITEMS[0]: "buy"}) for t in range(4)]},
             {"exclude_seen": True},

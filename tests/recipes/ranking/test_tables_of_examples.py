@@ -76,13 +76,30 @@ def test_flags_name_columns_by_name_position_or_range(tmp_path, header):
     assert len(table.examples) == 3
 
 
-def test_criteos_format_needs_no_flag_and_its_ids_are_no_floats(tmp_path):
+@pytest.mark.parametrize(("separator", "form"), [("\t", "{}"), (",", "{}"), (";", '"{}"')])
+def test_criteos_format_needs_no_flag_and_its_ids_are_no_floats(tmp_path, separator, form):
     ids = ["0012e345", "", "00000007", "12345678", *["a9b8c7d6"] * 21, ""]
-    line = "\t".join(["5", "", *["-1"] * 11, *ids])
-    table = table_of(tmp_path, f"1\t{line}\n0\t{line}\n")
+    rows = ([label, "5.0", "", *["-1"] * 11, *ids] for label in "10")
+    table = table_of(tmp_path, "\n".join(separator.join(map(form.format, row)) for row in rows))
     assert (len(table.schema.numbers), table.schema.ids[-1]) == (13, "C26")
     assert table.examples.ids_NK.tolist() == [keys(*ids)] * 2
     assert table.examples.labels_NL.tolist() == [[True], [False]]
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("1,234.5", 1234.5),
+        ("-1,234,567", -1234567),
+        ("1.234,5", 1234.5),
+        ("1 234,5", 1234.5),
+        ("1\u202f234", 1234),
+        ("1'234.5", 1234.5),
+    ],
+)
+def test_marks_between_thousands_leave_a_number_a_number(tmp_path, text, value):
+    found = table_of(tmp_path, f'click,price\n1,"{text}"\n0,0\n').schema.numbers
+    assert found["price"][0] == pytest.approx(np.sign(value) * np.log1p(abs(value)) / 2)
 
 
 @pytest.mark.parametrize("index", ["", "Unnamed: 0", "__index_level_0__"])
@@ -136,6 +153,10 @@ def test_files_are_sorted_by_time_with_their_lists(tmp_path, monkeypatch):
         ("click,day\n1,2024-01-31\n", {}, "the column 'day' could be the time"),
         ("event\nview\n", {"label_column": "event!=view"}, "list the positive values"),
         ("click,b\n" + "1,2\n" * 10 + "1,$5\n", {}, "line 12, column 'b': '$5' is not a number"),
+        *(
+            (f"click,b\n1,{cell}\n", {}, f"line 2, column 'b': '{cell}' is not a")
+            for cell in ("$5", "2.5 kg", "15%", "#DIV/0!", "inf")
+        ),
         ("click,b\n", {}, "found no examples"),
         ("click,b\n1,2\n3,2\n", {}, "line 3, column 'click': '3' is neither 0 nor 1"),
         ("click,b,b\n1,2,3\n", {}, "two columns are called 'b'"),

@@ -23,6 +23,8 @@ def shown(*labels, column="clicked"):
     ("labels", "positive"),
     [
         (["1", "0", "", "1.0"], None),
+        (["1.000e+00", "0E+00", "", "1E+00"], None),
+        (["4.5e+00", "3.9e+00", "", "1.0e+01"], ">=4"),
         (["TRUE", "false", "No", "y"], None),
         (["Buy", "view", "", "cart"], "buy, CART"),
         (["4", "3.5", "NULL", "4,5"], ">=4"),

@@ -127,9 +127,10 @@ def open_file(path: Location, request: ColumnRequest, downloads: Downloads) -> F
 def _criteo_header(lines: Lines) -> list[str] | None:
     """Criteo's click logs have no header. Their test files have no label either."""
     numbers, ids = (f"I{n}" for n in range(1, 14)), (f"C{n}" for n in range(1, 27))
-    for label, first in ((["label"], r"[01]\t"), ([], "")):
-        pattern = first + r"(-?[0-9]*\t){13}([0-9a-f]{8})?(\t([0-9a-f]{8})?){25}\r?\n?"
-        if lines.head and re.fullmatch(pattern, lines.head[0][1]):
+    line = re.sub("[,;]", "\t", lines.head[0][1].replace('"', "")) if lines.head else ""
+    for label, first in ((["label"], r"[01](\.0)?\t"), ([], "")):
+        pattern = first + r"(-?[0-9.]*\t){13}([0-9a-f]{8})?(\t([0-9a-f]{8})?){25}\r?\n?"
+        if re.fullmatch(pattern, line):
             return [*label, *numbers, *ids]
     return None
 

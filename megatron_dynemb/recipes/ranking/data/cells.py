@@ -12,6 +12,15 @@ from megatron_dynemb.recipes.logs.ids import batch_keys
 
 _NUMBER = r"[-+]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][-+]?[0-9]{1,2})?"
 _THOUSANDS_OR_DECIMALS = r"[-+]?[1-9][0-9]{0,2},[0-9]{3}"
+# A pattern of numbers that can only have thousands, and the mark between those.
+_GROUPED = {
+    r"[-+]?[0-9]{1,3}((,[0-9]{3})+\.[0-9]+|(,[0-9]{3}){2,})": ",",
+    r"[-+]?[0-9]{1,3}(\.[0-9]{3})+,[0-9]+": r"\.",
+    r"[-+]?[0-9]{1,3}([\pZ'][0-9]{3})+([.,][0-9]+)?": r"[\pZ']",
+}
+_AMOUNT_OR_FAULT = (
+    r"-?\p{Sc}\pZ?[0-9.,]+|-?[0-9.,]+(\pZ?[\p{Sc}%]|\pZ\pL{1,4})|#[A-Z/0]+[!?]|(?i:-?inf(inity)?)"
+)
 
 
 def numbers_of(role: str, cells: pa.Array) -> NDArray[np.float64]:
@@ -22,8 +31,9 @@ def numbers_of(role: str, cells: pa.Array) -> NDArray[np.float64]:
         try:
             cells = text.cast(pa.float64())
         except pa.ArrowInvalid:
+            text = _without_thousands(text)
             if (bad := pc.invert(full_match(text, _NUMBER))).true_count:
-                problem = "is not a number. If the column has ids, say so"
+                problem = "is not a number. Leave out any unit, or if the column has ids, say so"
                 raise BadValue(role, first_where(text, bad), problem) from None
             if (bad := full_match(text, _THOUSANDS_OR_DECIMALS)).true_count:
                 problem = "could have thousands or decimals. Write numbers like 1234.5"
@@ -59,11 +69,19 @@ def list_keys(role: str, cells: pa.Array, *, by_spaces: bool) -> tuple[Ints, Int
 
 def mostly_numbers(text: pa.Array) -> bool:
     """A few other cells among numbers are more likely faults than ids."""
-    return full_match(text, _NUMBER).true_count >= 0.9 * pc.not_equal(text, "").true_count
+    is_meant_as_one = full_match(_without_thousands(text), f"{_NUMBER}|{_AMOUNT_OR_FAULT}")
+    return is_meant_as_one.true_count >= 0.9 * pc.not_equal(text, "").true_count
 
 
 def has_lists(text: pa.Array) -> bool:
     return pc.match_substring_regex(text, r"\||^\[.*\]$").true_count > 0
+
+
+def _without_thousands(text: pa.Array) -> pa.Array:
+    for pattern, mark in _GROUPED.items():
+        if (is_grouped := full_match(text, pattern)).true_count:
+            text = pc.if_else(is_grouped, pc.replace_substring_regex(text, mark, ""), text)
+    return text
 
 
 def _scalar_text(role: str, cells: pa.Array) -> pa.Array:
