@@ -38,10 +38,11 @@ def started(folder, *arguments):
 
 def interrupt(folder):
     with started(folder, *TRAIN, *SHORT) as command:
-        lines = [command.stdout.readline() for _ in range(5)]
+        lines = [command.stdout.readline() for _ in range(7)]
         assert lines[0].startswith("The Complete Journey: 1,469,307 events of 68,509 items")
-        assert "data parallel 2, tensor 1, pipeline 1, microbatches 4" in lines[3]
-        assert lines[4].startswith("step 1/")
+        assert lines[3] == "The file of items has 68,492 of the log's 68,509 items.\n"
+        assert "data parallel 2, tensor 1, pipeline 1, microbatches 4" in lines[5]
+        assert lines[6].startswith("step 1/")
         command.stdout.close()  # as when Ctrl-C ends a `| tee`
         os.killpg(command.pid, signal.SIGINT)
         assert command.wait(120) == 130
