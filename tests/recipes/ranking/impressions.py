@@ -13,7 +13,7 @@ from tests.recipes.hstu.reference import TIME_BUCKETS, _norm
 START = 1_700_000_000
 GENRES = {f"i{n}": ["odd", "big"][1 - n % 2 : 1 + (n > 5)] for n in range(10)}
 LABELS = "clicked", "liked"
-# Any narrower, and the HSTU's layer norms grow a rounding error fourfold with each step.
+# At --dim 8, training grows the HSTU's rounding errors past what the layouts' test allows.
 SMALL = "--objective rank --dim 16 --max-length 4 --batch-size 12"
 SMALL += " --dropout 0.1 --user-dropout 0.3 --admission 2"
 
